@@ -79,14 +79,23 @@ class Circuit:
             raise ValueError(f"log_true has {log_true.shape[-1]} variables, but the circuit has {self.num_vars}")
         if log_true.device != self.device:
             raise ValueError(f"log_true is on {log_true.device}, but the circuit is on {self.device}: use circuit.to")
-        validating = should_validate(validate, log_true.device)
+        # Checking the inputs first mostly spares the host the wait for the result.
+        suspect = should_validate(validate, log_true.device) and (possible or _may_give_nan(log_true, log_false))
         total, flows = evaluate(self._layout, log_true, log_false, question)
-        if validating and (faulty := ~total.isfinite() if possible else total.isnan()).any():
+        if suspect and (faulty := ~total.isfinite() if possible else total.isnan()).any():
             _raise_fault(log_true, log_false, total, faulty)
         return total, flows
 
     def __repr__(self) -> str:
         return f"Circuit(num_vars={self.num_vars}, nodes={self._layout.value_nodes}, device='{self.device}')"
+
+
+def _may_give_nan(log_true: Tensor, log_false: Tensor) -> bool:
+    """Only NaN can, or a log so large that a sum overflows."""
+    if not log_true.numel():
+        return False
+    largest = torch.maximum(log_true.detach(), log_false.detach()).max().item()
+    return not largest < torch.finfo(log_true.dtype).max / 2 / log_true.shape[-1]
 
 
 def _raise_fault(log_true: Tensor, log_false: Tensor, total: Tensor, faulty: Tensor) -> None:

@@ -15,10 +15,11 @@ from hybrid.ptx.shipped import shipped
 QUESTIONS = ("count", "flows", "best")
 SLOT_BYTES = 8
 MOST_THREADS = 1024
-TILE_ROWS = 16  # a slot's rows then fill a cache line
-SCRATCH_BYTES = 256 << 20  # more only if one row needs it
+LEAST_TEAM_THREADS = 128  # of a block in a team. Small blocks spread a few rows' scattered loads over the whole GPU.
+TILE_ROWS = 32  # a warp then shares one node
+SCRATCH_BYTES = 256 << 20  # more only if one row needs it. Less would fit L2, but each tile pays for every barrier.
 COUNTER_WORDS = 32  # each team counts its arrivals in a cache line of its own
-WIDE_LEVEL = 4096  # terms times rows for one multiprocessor: estimated to take several grid barriers' time
+WIDE_LEVEL = 4096  # terms times rows for one multiprocessor, from which a team is worth its barriers
 
 PRECISIONS = {
     torch.float32: {"REAL": "f32", "REAL_BYTES": 4, "WIDEN": "cvt.f64.f32", "NARROW": "cvt.rn.f32.f64"},
@@ -42,6 +43,9 @@ class Shape(NamedTuple):
     team_blocks: int = 1
 
 
+Resident = Callable[[int, int, int], int]  # the blocks that run at once, by tile rows, threads and shared bytes
+
+
 def _job(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Job:
     value_levels, value_nodes, question = rest
     flows, all_nodes = question == "flows", len(starts) - 1
@@ -63,6 +67,13 @@ def fits_shared(*args: Any) -> bool | str:
     return job.row_bytes <= available or f"a row needs {job.row_bytes:,} bytes of shared memory, of {available:,}"
 
 
+def fills_shared_tiles(*args: Any) -> bool | str:
+    job = _job(*args)
+    wanted = ceil_div(job.rows, job.gpu.multiprocessors)
+    enough = 2 * _tile_rows(job, wanted, job.gpu.max_shared) > min(wanted, TILE_ROWS // 2)
+    return enough or "shared memory holds too few of the rows at a time"
+
+
 def is_narrow(*args: Any) -> bool | str:
     job = _job(*args)
     work = job.terms // job.levels * max(1, job.rows // job.gpu.multiprocessors)
@@ -75,15 +86,15 @@ def _tile_rows(job: Job, wanted: int, room: int) -> int:
 
 
 def _useful_threads(job: Job, tile_rows: int) -> int:
-    # Twice the mean, since levels differ.
-    return ceil_power_of_2(max(32, ceil_div(2 * tile_rows * job.nodes, job.levels)))
+    # Four times the mean, since levels differ.
+    return ceil_power_of_2(max(32, ceil_div(4 * tile_rows * job.nodes, job.levels)))
 
 
-def _in_shared(job: Job, kernel: Kernel, device: int) -> Shape:
+def _in_shared(job: Job, resident: Resident) -> Shape:
     tile_rows = _tile_rows(job, ceil_div(job.rows, job.gpu.multiprocessors), job.gpu.max_shared)
     threads = min(MOST_THREADS, _useful_threads(job, tile_rows))
-    resident = kernel.occupancy(threads, tile_rows * job.row_bytes, device).blocks
-    return Shape(tile_rows, threads, min(resident, ceil_div(job.rows, tile_rows)))
+    teams = min(resident(tile_rows, threads, tile_rows * job.row_bytes), ceil_div(job.rows, tile_rows))
+    return Shape(tile_rows, threads, teams)
 
 
 def _teams_with_scratch(job: Job, tile_rows: int, resident: int) -> int:
@@ -92,27 +103,29 @@ def _teams_with_scratch(job: Job, tile_rows: int, resident: int) -> int:
     return ceil_div(tiles, ceil_div(tiles, max(1, most)))
 
 
-def _in_blocks(job: Job, kernel: Kernel, device: int) -> Shape:
+def _in_blocks(job: Job, resident: Resident) -> Shape:
     tile_rows = _tile_rows(job, ceil_div(job.rows, job.gpu.multiprocessors), SCRATCH_BYTES // job.gpu.multiprocessors)
     threads = min(MOST_THREADS, _useful_threads(job, tile_rows))
-    return Shape(tile_rows, threads, _teams_with_scratch(job, tile_rows, kernel.occupancy(threads, 0, device).blocks))
+    return Shape(tile_rows, threads, _teams_with_scratch(job, tile_rows, resident(tile_rows, threads, 0)))
 
 
-def _in_grid(job: Job, kernel: Kernel, device: int) -> Shape:
+def _in_grid(job: Job, resident: Resident) -> Shape:
     tile_rows = _tile_rows(job, job.rows, SCRATCH_BYTES)
-    threads = min(MOST_THREADS, _useful_threads(job, tile_rows))
-    resident = kernel.occupancy(threads, 0, device).blocks  # no more, or the barrier would never open
-    teams = _teams_with_scratch(job, tile_rows, resident)
-    return Shape(tile_rows, threads, teams, min(resident // teams, max(2, _useful_threads(job, tile_rows) // threads)))
+    blocks = resident(tile_rows, MOST_THREADS, 0)  # no more, or the barrier would never open
+    teams, useful = _teams_with_scratch(job, tile_rows, blocks), _useful_threads(job, tile_rows)
+    team_blocks = min(blocks // teams, max(2, useful // LEAST_TEAM_THREADS))
+    threads = min(MOST_THREADS, ceil_power_of_2(max(32, ceil_div(useful, team_blocks))))
+    return Shape(tile_rows, threads, teams, team_blocks)
 
 
 SHAPES = {"shared": _in_shared, "block": _in_blocks, "grid": _in_grid}
 
 
-def defines(dtype: torch.dtype, in_shared: bool) -> dict[str, Any]:
+def defines(dtype: torch.dtype, in_shared: bool, tile_rows: int) -> dict[str, Any]:
     real = PRECISIONS[dtype]
     space = {"SPACE": "shared" if in_shared else "global", "IN_SHARED": int(in_shared)}
-    return {**real, **space, "EXP": f"{real['REAL']}_exp", "LOG": f"{real['REAL']}_log"}
+    tile = {"TILE_ROWS": tile_rows, "PITCH": tile_rows * SLOT_BYTES}
+    return {**real, **space, **tile, "RATIO": f"{real['REAL']}_ratio", "LOG": f"{real['REAL']}_log"}
 
 
 def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
@@ -121,11 +134,16 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     if not job.rows:
         return lambda log_true, *rest: (log_true.new_empty(total_shape), log_true.new_empty(flows_shape))
     in_shared = variant == "shared"
-    kernel = shipped("circuits/evaluate.ptx", **defines(example.dtype, in_shared))["circuit_evaluate"]
-    tile_rows, threads, teams, team_blocks = SHAPES[variant](job, kernel, driver.active.device_of(example))
-    tile_bytes = tile_rows * job.row_bytes
-    sizes = job.rows, example.shape[-1], job.levels, args[-2], QUESTIONS.index(question)
-    tiling = tile_rows.bit_length() - 1, tile_bytes, team_blocks
+
+    def kernel_for(tile_rows: int) -> Kernel:
+        return shipped("circuits/evaluate.ptx", **defines(example.dtype, in_shared, tile_rows))["circuit_evaluate"]
+
+    def resident(tile_rows: int, threads: int, shared: int) -> int:
+        return kernel_for(tile_rows).occupancy(threads, shared, driver.active.device_of(example)).blocks
+
+    tile_rows, threads, teams, team_blocks = SHAPES[variant](job, resident)
+    kernel, tile_bytes = kernel_for(tile_rows), tile_rows * job.row_bytes
+    sizes = job.rows, example.shape[-1], job.levels, args[-2], QUESTIONS.index(question), tile_bytes, team_blocks
 
     def launch(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Any:
         total, flows = log_true.new_empty(total_shape), log_true.new_empty(flows_shape)
@@ -135,7 +153,7 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
             teams * team_blocks,
             threads,
             *(log_true.contiguous(), log_false.contiguous(), levels, starts, terms),
-            *(total, flows if flows_shape[0] else None, scratch, arrivals, *sizes, *tiling),
+            *(total, flows if flows_shape[0] else None, scratch, arrivals, *sizes),
             shared=tile_bytes if in_shared else 0,
             cooperative=team_blocks > 1,
         )

@@ -66,7 +66,7 @@ for _rank, _variant in enumerate(launches.SHAPES):
         "ptx",
         _variant,
         launches.fits_shared if _variant == "shared" else None,
-        suits=launches.is_narrow if _variant == "block" else None,
+        suits={"shared": launches.fills_shared_tiles, "block": launches.is_narrow}.get(_variant),
         entry="circuit_evaluate",
         rank=_rank,
         planned=True,

@@ -1,7 +1,6 @@
 """The op behind every question: which form runs, and the contract of an op."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -40,8 +39,12 @@ def test_ties_give_one_model_and_the_same_as_the_reference(on):
 
 def test_teams_share_the_multiprocessors_evenly_when_scratch_is_short():
     job = launches.Job(rows=1024, row_bytes=356 << 10, levels=39, nodes=45_552, terms=176_952, gpu=None)
-    one_block_each = SimpleNamespace(occupancy=lambda *launch: SimpleNamespace(blocks=132))
-    assert launches.SHAPES["grid"](job, one_block_each, 0) == (16, 1024, 32, 4)  # not 45 teams of 2
+    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (32, 1024, 16, 8)  # not 22 teams of 6
+
+
+def test_one_row_of_a_wide_circuit_is_spread_over_the_gpu():
+    job = launches.Job(rows=1, row_bytes=2 << 20, levels=39, nodes=238_579, terms=1_250_584, gpu=None)
+    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (1, 256, 1, 132)
 
 
 def test_the_form_follows_the_size(ptx_device):
@@ -52,6 +55,8 @@ def test_the_form_follows_the_size(ptx_device):
         )
 
     assert chosen(10, 1000).variant == "shared"
+    few_fit = chosen(1500, 2000)
+    assert few_fit.variant != "shared" and "too few of the rows" in few_fit.rejected["ptx:shared"]
     narrow, wide = chosen(4000, 1), chosen(4000, 2000)
     assert narrow.variant == "block" and "bytes of shared memory" in narrow.rejected["ptx:shared"]
     assert wide.variant == "grid" and "too wide" in wide.rejected["ptx:block"]

@@ -24,7 +24,9 @@ def builds(path):
     """The sets of defines to assemble a file with."""
     if path.parent.name == "circuits":
         return [
-            circuit_launches.defines(dtype, shared) for dtype in (torch.float32, torch.float64) for shared in (0, 1)
+            circuit_launches.defines(dtype, shared, tile_rows)
+            for dtype in (torch.float32, torch.float64)
+            for shared, tile_rows in ((False, 32), (True, 1))
         ]
     if path.parent.name != "htm":
         return [{}]
