@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from hybrid.emit.descriptor import Descriptor
+from hybrid.emit.functions import precision_for
 from hybrid.emit.rules import COMPARING, LOGICAL, RULES, Slopes
 from hybrid.emit.scalars import Scalar
 from hybrid.emit.tracing import Node
@@ -54,7 +55,8 @@ class Formula:
         for node in self.nodes[len(arguments) :]:
             assert node.op
             operands = {name: _operand(kernel, node, name, values) for name in node.operands}
-            result, slopes[node] = RULES[node.op](**operands)
+            with precision_for(node.dtype):
+                result, slopes[node] = RULES[node.op](**operands)
             # A float keeps its extra digits from op to op. An integer wraps at once, as in torch.
             is_float = node.dtype.is_floating_point
             values[id(node)] = result.to(widened(node.dtype) if is_float else node.dtype)
@@ -79,7 +81,9 @@ class Formula:
             if node in gradients and (slope := slopes.get(node)) and not node.sources.isdisjoint(self.wanted):
                 assert node.op
                 parameters = RULES[node.op].__code__.co_varnames
-                for name, part in zip(parameters, slope(gradients[node].to(widened(node.common))), strict=False):
+                with precision_for(node.dtype):
+                    parts = slope(gradients[node].to(widened(node.common)))
+                for name, part in zip(parameters, parts, strict=False):
                     add(node.operands.get(name), part)
         return gradients
 

@@ -1,10 +1,13 @@
 """exp, log and their relatives, in float32 and float64.
 
-They use only correctly rounded instructions, so they give the same bits on every GPU and in the simulator.
+They use only correctly rounded instructions, so they give the same bits on every GPU and in the simulator. The
+exception is an op on 16-bit floats: it needs the hardware's approximations to keep up with memory.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -54,6 +57,32 @@ _FORMATS = {
 }  # fmt: skip
 
 
+_approximating = ContextVar("approximating", default=False)
+
+
+@contextlib.contextmanager
+def precision_for(dtype: torch.dtype) -> Iterator[None]:
+    """Around the rule of an op with this dtype. For 16 bits, exp, tanh and reciprocal are good to about 17."""
+    token = _approximating.set(dtype in (torch.float16, torch.bfloat16))
+    try:
+        yield
+    finally:
+        _approximating.reset(token)
+
+
+def _is_approximate(x: Value) -> bool:
+    return x.dtype == torch.float32 and _approximating.get()
+
+
+def reciprocal(x: Value) -> Value:
+    """For the inside of a function. A user's own division stays exact, since floor or == may follow."""
+    return x.descriptor.compute("rough_reciprocal", x.dtype, x) if _is_approximate(x) else 1 / x
+
+
+def quotient(x: Value, divisor: Value) -> Value:
+    return x * reciprocal(divisor) if _is_approximate(x) else x / divisor
+
+
 def like(x: Value, number: float) -> Value:
     return x.descriptor.constant(number, x.dtype)
 
@@ -95,6 +124,8 @@ def _exp_parts(x: Value, lowest: float, low_part: Value | None = None) -> tuple[
 
 
 def exp(x: Value, low_part: Value | None = None) -> Value:
+    if low_part is None and _is_approximate(x):
+        return x.descriptor.compute("rough_exp2", x.dtype, x * math.log2(math.e))
     k, p = _exp_parts(x, _FORMATS[x.dtype].exp_range[0], low_part)
     half = k >> 1  # each half of 2^k is a normal number
     scale = _power_of_two(half, x.dtype)
@@ -163,10 +194,12 @@ def power(x: Value, y: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    return reciprocal(1 + exp(-x))
 
 
 def tanh(x: Value) -> Value:
+    if _is_approximate(x):  # near 0 the series, since the difference would cancel
+        return (abs(x) < 0.0625).select(x * (x * x).fma(-1 / 3, 1), sigmoid(x * 2).fma(2, -1))
     grown = expm1((abs(x) * 2).minimum(40))
     is_large = grown > 2
     ratio = is_large.select(2, grown) / (grown + 2)
@@ -178,5 +211,5 @@ def erf(x: Value) -> Value:
     size = abs(x).minimum(form.erf_end)
     square = size * size
     near = size.fma(_polynomial(square, form.erf_near), size)
-    far = (-exp(-square)).fma(_polynomial(4 / (2 + size) - 1, form.erf_far), 1)
+    far = (-exp(-square)).fma(_polynomial(reciprocal(2 + size).fma(4, -1), form.erf_far), 1)
     return _with_sign_of(x, (size < 1).select(near, far))

@@ -1,6 +1,7 @@
 """A descriptor as PTX text."""
 
 import collections
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 
@@ -25,6 +26,7 @@ _MNEMONICS = {
     "floor": "cvt.rmi.{t}.{t}", "ceil": "cvt.rpi.{t}.{t}", "trunc": "cvt.rzi.{t}.{t}", "round": "cvt.rni.{t}.{t}",
     "select": "selp.{t}", "copy": "mov.{t}", "set": "mov.{t}", "view": "mov.{b}",
     "pack_float16": "cvt.rn.f16x2.f32", "pack_bfloat16": "cvt.rn.bf16x2.f32",
+    "rough_exp2": "ex2.approx.f32", "rough_reciprocal": "rcp.approx.f32",
 }  # fmt: skip
 _FOR_FLOATS = {"rn": ".rn", "rn_or_lo": ".rn", "unordered": "u", "fma": "fma.rn"}
 _FOR_INTEGERS = {"rn": "", "rn_or_lo": ".lo", "unordered": "", "fma": "mad.lo"}
@@ -60,6 +62,7 @@ def _live(steps: list[Step], used: set[object]) -> list[Step]:
     return kept[::-1]
 
 
+@functools.cache
 def _mnemonic(op: str, dtype: torch.dtype) -> str:
     suffix = REGISTERS[dtype].suffix
     parts = _FOR_FLOATS if dtype in FLOATS else _FOR_INTEGERS
@@ -140,7 +143,7 @@ class _Entry:
             getattr(self, f"_{step.op}", self._plain)(step)
 
     def _plain(self, step: Step) -> None:
-        dtype, in_register = step.operands[0].dtype, step.op.startswith(("view", "pack"))
+        dtype, in_register = step.operands[0].dtype, step.op.startswith(("view", "pack", "rough"))
         operands = [self.of(operand, in_register) for operand in step.operands]
         results = [self.of(result) for result in step.results]
         self.write(_mnemonic(step.op, dtype), *results, *operands, note=_floats_in(step.operands))

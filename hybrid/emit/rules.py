@@ -161,8 +161,8 @@ def _log_in_base(base: float) -> Rule:
 
 def _silu(input: Value) -> Outcome:
     divisor = 1 + functions.exp(-input)
-    gate = 1 / divisor
-    return input / divisor, lambda g: (g * gate * input.fma(1 - gate, 1),)
+    gate = functions.reciprocal(divisor)
+    return functions.quotient(input, divisor), lambda g: (g * gate * input.fma(1 - gate, 1),)
 
 
 def _gelu(input: Value, approximate: str = "none") -> Outcome:
@@ -173,7 +173,7 @@ def _gelu(input: Value, approximate: str = "none") -> Outcome:
     scale = math.sqrt(8 / math.pi)  # (1 + tanh(z)) / 2 is sigmoid(2 z), which does not cancel
     z = input * square.fma(0.044715 * scale, scale)
     small = functions.exp(-abs(z))
-    large = 1 / (1 + small)
+    large = functions.reciprocal(1 + small)
     gate = (z < 0).select(small * large, large)
     return input * gate, lambda g: (g * (input * small * large * large).fma(square.fma(0.134145 * scale, scale), gate),)
 

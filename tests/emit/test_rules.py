@@ -103,6 +103,25 @@ def test_results_and_gradients_are_torchs(dtype, half, ptx_device, monkeypatch):
         assert not failures
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_approximations_hold_for_every_16_bit_value(dtype, ptx_device):
+    cases = {name: CASES[name] for name in ("exp", "sigmoid", "tanh", "erf", "silu", "softplus", "gelu by tanh")}
+    x = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+
+    def plain(x):
+        return tuple(case(x, None) for case in cases.values())
+
+    fused, limits = hybrid.elementwise(plain), torch.finfo(dtype)
+    assert "ex2.approx" in fused.ptx(x) and "approx" not in fused.ptx(x.float())
+    with hybrid.use("ptx"):
+        results = fused(x.to(ptx_device))
+    for name, got, exact in zip(cases, results, plain(x.double()), strict=True):
+        # Within one rounding. In its far tail, torch's own gelu cancels, and float32's exp overflows.
+        least = 1e-15 if name == "gelu by tanh" else 100 * torch.finfo(torch.float32).tiny
+        close = torch.isclose(got.cpu().double(), exact, 0.52 * limits.eps, max(least, limits.tiny * limits.eps), True)
+        assert (close | (got.cpu() == exact.to(dtype))).all(), name
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int64], ids=str)
 def test_integers_and_bools_are_torchs(dtype, ptx_device):
     plain, (x, y) = side_by_side(INTEGER_CASES), torch.randint(-120, 120, (2, 300)).to(dtype)
