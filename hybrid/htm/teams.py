@@ -14,10 +14,9 @@ from hybrid.ptx import driver
 from hybrid.ptx.driver import DeviceInfo
 from hybrid.ptx.shipped import shipped
 
-# The work that is worth a block of its own. These are estimates from the steps' traffic, not measurements.
+# The work that is worth a block of its own.
 POOLER_SYNAPSES = 2**21
-MEMORY_SLOTS = 2**15
-WORTHWHILE_SPLIT = 3  # blocks for one half, below which the barriers would eat the gain
+MEMORY_SLOTS = 2**14
 
 MOST_BLOCKS = {"cluster": 8, "grid": 32}  # larger clusters are not portable
 SHAPE = (768, 1)  # as in launches.py; with 1,024 threads the registers would spill
@@ -102,13 +101,18 @@ def supports(form: str, *args: Any) -> bool | str:
 
 
 def suits_one_block(*args: Any) -> bool | str:
-    return max(_call("grid", *args)[1]) < WORTHWHILE_SPLIT or "a few large streams would leave the GPU idle"
+    """Even a team of two is faster, since the pooler then runs beside the memory."""
+    _, team, gpu = _call("grid", *args)
+    return team.blocks == 1 or len(args[0]) * team.blocks > gpu.multiprocessors or "it would leave the GPU idle"
 
 
 def suits_a_cluster(*args: Any) -> bool | str:
-    """Its barriers are quicker, so the grid must bring clearly more blocks."""
-    cluster, grid = (_call(form, *args)[1].blocks for form in ("cluster", "grid"))
-    return grid < 1.5 * cluster or f"a stream can use {grid} blocks, and a cluster has {cluster}"
+    """It is as fast as a grid of the same size. But large clusters do not pack well, and some might have to wait."""
+    (_, cluster, gpu), grid = _call("cluster", *args), _call("grid", *args)[1]
+    if grid.blocks > cluster.blocks:
+        return f"a stream can use {grid.blocks} blocks, and a cluster has {cluster.blocks}"
+    packs = cluster.blocks <= 2 or 2 * len(args[0]) * cluster.blocks <= gpu.multiprocessors
+    return packs or "so many clusters of that size may not run at once"
 
 
 def plan(form: str, *args: Any) -> Callable[..., Any]:
@@ -118,7 +122,8 @@ def plan(form: str, *args: Any) -> Callable[..., Any]:
     kernel = shipped(f"htm/{form}_step.ptx" if in_shared else "htm/large_grid_step.ptx", **values)["htm_team_step"]
     shared, teams = values["SHARED_BYTES"] * in_shared, len(state)
     if form == "grid":  # every block must be resident, or a barrier would never open
-        teams = min(teams, kernel.occupancy(threads, shared, driver.active.device_of(state)).blocks // team.blocks)
+        resident = kernel.occupancy(threads, shared, driver.active.device_of(state)).blocks
+        teams = max(1, min(teams, resident // team.blocks))  # if not even one fits, the launch says so
     shape = {"cluster": team.blocks} if form == "cluster" else {"cooperative": True}
 
     def launch(state: Tensor, work: Tensor, bits: Any, lengths: Any, resets: Any, columns: Tensor, *rest: Any) -> None:

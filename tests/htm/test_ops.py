@@ -36,7 +36,7 @@ def test_thirteen_ops_are_registered_with_kernels():
 @every_op
 def test_the_kernel_is_chosen_and_leaves_the_state_that_the_reference_does(op, ptx_device):
     for ours, theirs in zip(samples(op, ptx_device), samples(op, ptx_device), strict=True):
-        assert hybrid.explain(op, *ours).kernel.label in ("ptx", "ptx:block")
+        assert hybrid.explain(op, *ours).kernel.label in ("ptx", "ptx:block", "ptx:cluster", "ptx:grid")
         assert torch.equal(op(*ours), op.reference(*theirs))
 
 

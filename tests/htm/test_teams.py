@@ -14,12 +14,15 @@ WIDE, DEEP = Config(16_384), Config(454, max_segments=300_000)
 @pytest.mark.parametrize(
     ("config", "streams", "arch", "form"),
     [
-        (Config(454), 1, 90, "block"),
+        (Config(454), 1, 90, "cluster"),
+        (Config(454), 1, 80, "grid"),
+        (Config(454), 66, 90, "cluster"),
+        (Config(454), 67, 90, "block"),
         (WIDE, 8, 90, "grid"),
-        (WIDE, 16, 90, "cluster"),
-        (WIDE, 16, 80, "grid"),
+        (WIDE, 16, 90, "grid"),
         (WIDE, 100, 90, "block"),
-        (DEEP, 1, 90, "cluster"),
+        (Config(454, max_segments=65_536), 1, 90, "cluster"),
+        (DEEP, 1, 90, "grid"),
         (Config(454, columns=20_000), 100, 90, "grid"),
     ],
 )
