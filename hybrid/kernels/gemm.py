@@ -106,6 +106,11 @@ def _prepare(a: Tensor, b: Tensor, c: Tensor | None, product: Product, tile: Til
     )
 
 
+def beats_cublas(a: Tensor, b: Tensor, shape: tuple[int, ...]) -> bool:
+    """In float32."""
+    return 0 not in shape and gemm_split.pays(Product.of(a, b, None, shape), arch_of(a.device))
+
+
 def plan(a: Tensor, b: Tensor, c: Tensor | None, shape: tuple[int, ...]) -> Callable[..., Tensor]:
     """A function of (a, b, c, alpha, beta), the last two floats, with a result of `shape`."""
     new_out = allocator(a.device, shape, a.dtype)

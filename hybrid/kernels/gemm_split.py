@@ -31,6 +31,12 @@ def tile_for(product: Product, arch: int) -> Tile | None:
     return SM_90_TILE if arch == 90 else TILE
 
 
+def pays(product: Product, arch: int) -> bool:
+    """Whether it beats plain float32. The split must be small beside the product, and the tiles must fill the GPU."""
+    m, n, k = product.m, product.n, product.k
+    return arch == 90 and m * n >= 256 * (m + n) and k >= 256 and product.tiles(SM_90_TILE) >= 64
+
+
 @triton.jit
 def gemm_split(
     planes: tl.tensor,

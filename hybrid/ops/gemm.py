@@ -12,8 +12,6 @@ from hybrid.op import FLOATS, define_op
 from hybrid.ops.common import layouts
 from hybrid.samples import Make
 
-_RANK = 200  # behind the reference, since the kernels' speed has not been measured
-
 
 def _padded(shape: Sequence[int], rank: int) -> tuple[int, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
@@ -157,7 +155,15 @@ def _supports(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any) -> 
     return (isinstance(alpha, numbers.Real) and isinstance(beta, numbers.Real)) or "alpha or beta is not real"
 
 
-@gemm.register("triton", supports=_supports, dtypes=FLOATS, entry="gemm", tensor_cores=True, rank=_RANK, planned=True)
+def _suits(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any) -> bool | str:
+    from hybrid.kernels.gemm import beats_cublas
+
+    if a.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "cuBLAS is faster where it uses tensor cores"
+    return beats_cublas(a, b, _result_shape(a, b)) or "cuBLAS is faster for this size or GPU"
+
+
+@gemm.register("triton", supports=_supports, suits=_suits, dtypes=FLOATS, entry="gemm", tensor_cores=True, planned=True)
 def _plan(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Callable[..., Tensor]:
     from hybrid.kernels.gemm import plan
 

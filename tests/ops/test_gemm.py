@@ -1,6 +1,7 @@
 """What the contract's samples leave out: the factors, many tiles, and the ends of float32's range."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -209,9 +210,18 @@ def test_bad_arguments_are_named(device, backend, change, error, message):
         gemm(**{"a": a, "b": b} | change(a, b, c), backend=backend)
 
 
-def test_the_kernel_ranks_behind_torch(device):
-    assert [entry.backend for entry in hybrid.registry.list("ops", "gemm")][:2] == ["torch", "triton"]
-    assert hybrid.explain(ops.gemm, *operands(device, SPLIT)).backend == "torch"
+def test_the_kernel_serves_only_large_float32_products_unforced(device, monkeypatch):
+    def suits(m, k, n, dtype=torch.float32, arch=90):
+        monkeypatch.setattr("hybrid.kernels.gemm.arch_of", lambda device: arch)
+        a, b = (torch.empty(shape, dtype=dtype, device=device) for shape in ((m, k), (k, n)))
+        entry = hybrid.registry.list("ops", "gemm", backend="triton")[0]
+        return entry.suits(a, b, None, 1.0, 0.0) is True
+
+    assert suits(2048, 2048, 2048)
+    assert not any(suits(*sizes) for sizes in [(256, 256, 256), (16, 4096, 4096), (4096, 64, 4096), (0, 512, 512)])
+    assert not suits(2048, 2048, 2048, torch.bfloat16) and not suits(2048, 2048, 2048, arch=89)
+    monkeypatch.setattr(torch.backends.cuda, "matmul", SimpleNamespace(fp32_precision="tf32"))
+    assert not suits(2048, 2048, 2048)
 
 
 @pytest.mark.gpu
