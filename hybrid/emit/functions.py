@@ -1,7 +1,6 @@
 """exp, log and their relatives, in float32 and float64.
 
-They use only correctly rounded instructions, so they give the same bits on every GPU and in the simulator. The
-exception is an op on 16-bit floats: it needs the hardware's approximations to keep up with memory.
+An op on 16-bit floats takes the hardware's approximations, which it needs to keep up with memory.
 """
 
 import contextlib
@@ -74,13 +73,20 @@ def _is_approximate(x: Value) -> bool:
     return x.dtype == torch.float32 and _approximating.get()
 
 
-def reciprocal(x: Value) -> Value:
-    """For the inside of a function. A user's own division stays exact, since floor or == may follow."""
-    return x.descriptor.compute("rough_reciprocal", x.dtype, x) if _is_approximate(x) else 1 / x
-
-
 def quotient(x: Value, divisor: Value) -> Value:
-    return x * reciprocal(divisor) if _is_approximate(x) else x / divisor
+    """For a divisor of at least 1, inside a function. The rare cases of `/` would double the time to assemble."""
+    if x.dtype != torch.float32:
+        return x / divisor
+    inverse = x.descriptor.compute("rough_reciprocal", x.dtype, divisor)
+    estimate = inverse if x.constant == 1 else x * inverse
+    if _is_approximate(x):
+        return estimate
+    error = (-divisor).fma(estimate, x)
+    return (abs(error) > 0).select(error.fma(inverse, estimate), estimate)  # infinities make the error NaN
+
+
+def reciprocal(x: Value) -> Value:
+    return quotient(like(x, 1), x)
 
 
 def like(x: Value, number: float) -> Value:
@@ -145,7 +151,7 @@ def _log_parts(x: Value) -> tuple[Value, Value, Value, Value]:
     bits = subnormal.select(x * 2.0**form.fraction_bits, x).view(form.integer)
     exponent = bits - form.sqrt_half_bits >> form.fraction_bits
     f = (bits - (exponent << form.fraction_bits)).view(x.dtype) - 1
-    s = f / (2 + f)
+    s = quotient(f, 2 + f)
     square = s * s
     tail = square * _polynomial(square, [2 / (2 * n + 1) for n in range(form.atanh_terms, 0, -1)])
     return subnormal.select(exponent - form.fraction_bits, exponent).to(torch.int32).to(x.dtype), f, s, tail
@@ -170,7 +176,7 @@ def log1p(x: Value) -> Value:
 
 def _log_in_two_parts(x: Value) -> tuple[Value, Value]:
     form, (k, f, s, tail) = _FORMATS[x.dtype], _log_parts(x)
-    s_error = (-s).fma(f, s.fma(-2, f)) / (2 + f)
+    s_error = quotient((-s).fma(f, s.fma(-2, f)), 2 + f)
     whole, doubled = k * form.ln2_high, s * 2
     high = whole + doubled
     low = s.fma(tail, s_error.fma(2, k.fma(form.ln2_low, doubled - (high - whole))))
@@ -202,7 +208,7 @@ def tanh(x: Value) -> Value:
         return (abs(x) < 0.0625).select(x * (x * x).fma(-1 / 3, 1), sigmoid(x * 2).fma(2, -1))
     grown = expm1((abs(x) * 2).minimum(40))
     is_large = grown > 2
-    ratio = is_large.select(2, grown) / (grown + 2)
+    ratio = quotient(is_large.select(2, grown), grown + 2)
     return _with_sign_of(x, is_large.select(1 - ratio, ratio))
 
 

@@ -64,7 +64,11 @@ def test_layouts_and_broadcasting(make):
 def test_types_are_promoted_as_in_torch(make):
     check(gated, make(64, dtype=torch.bfloat16), make(64, dtype=torch.float16), 2)
     check(gated, make(8, 8, dtype=torch.bfloat16), make(dtype=torch.float64), 0.5)
-    check(gated, make.integers(5, 64), make(64, dtype=torch.float64), 0.5)
+    # The integers' sigmoid is a float32, so the float64 result has only that precision.
+    x, y = make.integers(5, 64), make(64, dtype=torch.float64)
+    got, by_torch = gated(x, y, 0.5), gated.reference(x, y, 0.5)
+    assert got.dtype == by_torch.dtype == torch.float64
+    assert_accurate(got.float(), by_torch.float(), gated.reference(x.double(), y, 0.5))
 
 
 def test_a_comparison_rounds_its_number_as_torch_does(make):
@@ -174,8 +178,9 @@ def test_rarer_spellings(make):
         kept.to(x.dtype, False, True).add_(1)
         return kept, torch.rsub(x, other=y) * np.float32(2), x.clone().clamp_max_(y)
 
-    args = make.integers(5, 3).to(torch.uint8), make.integers(5, 3) - 5, 2.0
-    assert_close(function(*args), function.reference(*args))
+    x, y = make.integers(5, 3).to(torch.uint8), make.integers(5, 3) - 5
+    # On a GPU, torch's own in-place clamp narrows the bound before it compares.
+    assert_close(function(x, y, 2.0), function.reference(x.cpu(), y.cpu(), 2.0), check_device=False)
 
 
 def test_an_autocast_block_inside_the_function_counts():
