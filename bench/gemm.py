@@ -1,10 +1,11 @@
 """`ops.gemm` on its Triton kernels beside cuBLAS, on standard normal matrices. Times are the GPU's.
 
 The error is the largest difference from cuBLAS's float64 product, over that product's largest value. So in float64 it
-shows only that the two agree. TF32 is off.
+shows only that the two agree. TF32 is off. The two take turns, since the GPU's clock falls as it warms up.
 """
 
 import functools
+import statistics
 
 import torch
 
@@ -27,6 +28,7 @@ CASES = [
     (64, 512, 512, 512, False),
 ]
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+TURNS = 3
 
 
 def measure(make: Make, batch: int, m: int, k: int, n: int, transposed: bool) -> dict:
@@ -35,7 +37,8 @@ def measure(make: Make, batch: int, m: int, k: int, n: int, transposed: bool) ->
     with hybrid.use("triton"):
         error, cublas_error = relative_error(ops.gemm(a, b), exact), relative_error(a @ b, exact)
         assert error <= max(4 * cublas_error, 1e-13), (make.dtype, batch, m, k, n, error, cublas_error)
-        ours, cublas = (device_ms(functools.partial(function, a, b)) for function in (ops.gemm, torch.matmul))
+        calls = [functools.partial(function, a, b) for function in (ops.gemm, torch.matmul)]
+        ours, cublas = map(statistics.median, zip(*([*map(device_ms, calls)] for _ in range(TURNS)), strict=True))
     work = 2 * batch * m * k * n / 1e9
     return {
         "batch": batch,

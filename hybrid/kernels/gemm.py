@@ -11,11 +11,11 @@ from hybrid.kernels import gemm_split
 from hybrid.kernels.gemm_split import flag_index
 from hybrid.kernels.gemm_tiles import Matrices, Product, Tile, addresses, arch_of, finish, locate
 from hybrid.kernels.launch import Launch, prepare
-from hybrid.kernels.numeric import INTERPRETING, compute_type
+from hybrid.kernels.numeric import INF, INTERPRETING, compute_type
 from hybrid.layout import allocator, ceil_power_of_2
 
 HALF_TILE = Tile(128, 128, 64, 8, 3)
-DOUBLE_TILE = Tile(64, 128, 16, 4, 3)
+DOUBLE_TILE = Tile(64, 64, 16, 2, 3)
 DOUBLE_TILE_WITH_C = Tile(64, 64, 16, 4, 4)  # a tile of c takes as many registers as the sum
 SMALL_TILE = Tile(64, 64, 16, 8, 3)  # without tensor cores or wide loads, each element needs more registers
 _DOUBLE_TENSOR_CORES = (80, 90)  # where Triton uses them
@@ -39,6 +39,7 @@ def gemm(
     c_strides: tl.tuple,
     FLAG_ROWS: tl.constexpr,
     FLAG_COLUMNS: tl.constexpr,
+    WHOLE_TILES: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
@@ -58,13 +59,25 @@ def gemm(
     b = addresses(b, b_strides, sizes, (matrix, inner, column))
     alpha, beta = alpha.to(COMPUTE), beta.to(COMPUTE)
     total = tl.zeros((ROWS, COLUMNS), COMPUTE)
+    lost = total
     for start in tl.range(0, tl.where(alpha == 0, 0, k).to(INDEX), DEPTH, num_stages=STAGES):
-        inside = inner < k - start
-        x = tl.load(a + tl.cast(start, INDEX) * a_strides[1], (row < sizes[0])[:, None] & inside[None, :], 0)
-        y = tl.load(b + tl.cast(start, INDEX) * b_strides[0], inside[:, None] & (column < sizes[1])[None, :], 0)
+        next_a, next_b = a + tl.cast(start, INDEX) * a_strides[1], b + tl.cast(start, INDEX) * b_strides[0]
+        if WHOLE_TILES:
+            x, y = tl.load(next_a), tl.load(next_b)
+        else:
+            inside = inner < k - start
+            x = tl.load(next_a, (row < sizes[0])[:, None] & inside[None, :], 0)
+            y = tl.load(next_b, inside[:, None] & (column < sizes[1])[None, :], 0)
         if INTERPRETING:  # its dot takes bfloat16 for integers
             x, y = x.to(COMPUTE), y.to(COMPUTE)
-        total = tl.dot(x, y, total, input_precision="ieee", out_dtype=COMPUTE)
+        if a.dtype.element_ty == tl.float32:
+            # Kahan's sum of the steps. cuBLAS splits long sums, so a plain one would have five times its error.
+            step = tl.dot(x, y, lost, input_precision="ieee")
+            lost = step - ((total + step) - total)
+            lost = tl.where(tl.abs(lost) < INF, lost, 0)
+            total += step
+        else:
+            total = tl.dot(x, y, total, input_precision="ieee", out_dtype=COMPUTE)
     finish(total, alpha, beta, out, out_strides, c, c_strides, sizes, (matrix, row, column))
 
 
@@ -101,6 +114,7 @@ def _prepare(a: Tensor, b: Tensor, c: Tensor | None, product: Product, tile: Til
         b_strides=product.b.flat,
         FLAG_ROWS=flagged and flagged.rows,
         FLAG_COLUMNS=flagged and flagged.columns,
+        WHOLE_TILES=not (product.m % tile.rows or product.n % tile.columns or product.k % tile.depth),
         COMPUTE=compute_type(a.dtype),
         **product.arguments(tile),
     )

@@ -4,6 +4,7 @@ A float32 is exactly the sum of three bfloat16: high, middle and low. Of the nin
 smallest are below float32's rounding, which leaves six. Tiles for which this does not hold are flagged, not stored.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -19,8 +20,8 @@ from hybrid.layout import Strides, allocator, ceil_div, walk
 SMALLEST = tl.constexpr(2.0**-100)  # from here up, the low part is a normal number
 LARGEST = tl.constexpr(2.0**60)  # up to here, no step of the sum overflows
 NAN_BITS = tl.constexpr(0x7FC00000)
-# A stage holds 6 * depth * (rows + columns) bytes. Other cards lack the shared memory or, sm_100, the tensor memory.
-SM_90_TILE = Tile(128, 128, 32, 8, 4)
+# Small enough for two blocks a multiprocessor. Only sm_90 keeps the parts out of registers, so others need more warps.
+SM_90_TILE = Tile(128, 64, 32, 4, 3)
 TILE = Tile(128, 64, 32, 8, 3)
 
 
@@ -34,7 +35,8 @@ def tile_for(product: Product, arch: int) -> Tile | None:
 def pays(product: Product, arch: int) -> bool:
     """Whether it beats plain float32. The split must be small beside the product, and the tiles must fill the GPU."""
     m, n, k = product.m, product.n, product.k
-    return arch == 90 and m * n >= 256 * (m + n) and k >= 256 and product.tiles(SM_90_TILE) >= 64
+    large = m * n >= 250 * (m + n) and k >= 128 and math.prod(product.batch) * m * n * k >= 2**29
+    return arch == 90 and large and product.tiles(SM_90_TILE) >= 96
 
 
 @triton.jit

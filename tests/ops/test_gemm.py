@@ -224,6 +224,11 @@ def test_the_kernel_serves_only_large_float32_products_unforced(device, monkeypa
     assert not suits(2048, 2048, 2048)
 
 
+def test_a_long_thin_float32_sum_keeps_its_digits(device):
+    a, b, _ = operands(device, (16, 4096, 16))
+    assert relative_error(gemm(a, b), a.double() @ b.double()) <= 2 * torch.finfo(torch.float32).eps
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 @pytest.mark.parametrize("sizes", [(2048, 4096, 1024), (1001, 2003, 515)], ids=str)
