@@ -23,6 +23,8 @@ from hybrid.kernels.rows import Budget, load, place, store
 from hybrid.layout import Operand, accumulator, allocator, ceil_div
 
 FORWARD = Budget(parts=8, widest=8192, chunk=8192, chunk_parts=8)
+# With few rows, the GPU has threads to spare for each.
+FEW_ROWS, FORWARD_FOR_FEW = 256, Budget(parts=4, widest=16384, chunk=16384, chunk_parts=4)
 BACKWARD = Budget(parts=4, widest=4096, chunk=4096, chunk_parts=4)
 _SCALE_BLOCK = 8192
 
@@ -168,7 +170,8 @@ def plan_forward(
         return lambda *args: allocate()
     # The rows must come in the order of the labels, which one row of them in any layout does.
     order = Operand.of(logits) if logits.dim() == 2 else Operand.new(logits.dtype, logits.shape)
-    cover = rows.cover(logits.shape, logits.dim() - 1, [order, Operand.of(logits)], FORWARD)
+    budget = FORWARD_FOR_FEW if target.numel() <= FEW_ROWS and logits.shape[-1] > FORWARD.widest else FORWARD
+    cover = rows.cover(logits.shape, logits.dim() - 1, [order, Operand.of(logits)], budget)
     examples: list[Example] = [wide, logits, target, weight, amount]
     launch = prepare(
         cross_entropy_forward, logits.device, cover.tiles, examples, **_options(logits, ignore_index, cover)

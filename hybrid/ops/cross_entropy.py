@@ -10,7 +10,6 @@ from torch import Tensor
 from hybrid.gradients import differentiate_reference
 from hybrid.op import FLOATS, define_op
 from hybrid.ops import loss_steps as steps
-from hybrid.ops import reductions
 from hybrid.ops.common import layouts, widens
 from hybrid.samples import Make
 
@@ -110,16 +109,10 @@ class _CrossEntropy(torch.autograd.Function):
         dtype: torch.dtype,
     ) -> Tensor:
         found = steps.statistics.call_on("triton", logits, target, weight, ignore_index, smoothing)
-        divisor = None
-        if reduction == "none":
-            loss = found[steps.LOSS].view(target.shape)
-        else:
-            totals = reductions.sum.call_on("triton", found[steps.LOSS :], 1, False, None, None)
-            divisor = totals[1] if reduction == "mean" else None
-            loss = totals[0] if divisor is None else totals[0] / divisor
+        loss, divisor = steps.reduce_losses("triton", found[steps.LOSS :], target.shape, reduction, dtype)
         ctx.save_for_backward(logits, target, weight, found, divisor)
         ctx.options = ignore_index, reduction, smoothing, dtype
-        return loss.to(dtype, copy=True)  # under torch.compile 2.11, a cast that does nothing would lose the gradient
+        return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:

@@ -92,9 +92,11 @@ def _sweep(
 ) -> Any:  # fmt: skip
     (reduction, ignore_index, smoothing), (tokens, classes) = settings, (len(input), len(linear_weight))
     wide, step = torch.promote_types(input.dtype, torch.float32), _tokens_per_chunk(tokens, classes * input.itemsize)
-    divisor = steps.label_weights(target, weight, classes, ignore_index, wide).sum() if reduction == "mean" else None
-    grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(tokens)
-    losses = input.new_empty(tokens, dtype=wide)
+    divisor, of_chunks = None, []
+    if any(wanted):
+        grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(tokens)
+        if reduction == "mean":
+            divisor = steps.label_weights(target, weight, classes, ignore_index, wide).sum()
     for_input = input.new_empty(input.shape) if wanted[0] else None
     sum_wide = tokens > step * (1 if linear_weight.numel() <= CHEAP_ELEMENTS else USUAL_CHUNKS)
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
@@ -112,7 +114,7 @@ def _sweep(
         else:
             torch.addmm(bias, x, linear_weight.t(), out=logits)
         found = steps.statistics.call_on(backend, logits, labels, weight, ignore_index, smoothing)
-        losses[rows] = found[steps.LOSS]
+        of_chunks.append(found[steps.LOSS :])
         if any(wanted):
             steps.logit_gradients.call_on(
                 backend, logits, labels, weight, found, grads[rows], divisor, *settings[1:], logits
@@ -126,7 +128,8 @@ def _sweep(
         del logits
     del scratch  # before a float32 gradient is cast
 
-    loss = losses if reduction == "none" else losses.sum() if divisor is None else losses.sum() / divisor
+    losses = of_chunks[0] if len(of_chunks) == 1 else torch.cat([input.new_empty(2, 0, dtype=wide), *of_chunks], 1)
+    loss = steps.reduce_losses(backend, losses, [tokens], reduction, wide)[0]
     gradients = [each.to(input.dtype) for each in (for_input, for_weight, for_bias) if each is not None]
     return (loss, *gradients) if gradients else loss
 

@@ -1,13 +1,14 @@
 """The ops that the losses are made of. Classes are the last dimension, and `target` and `weight` are contiguous."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hybrid.op import FLOATS, define_op
+from hybrid.ops import reductions
 from hybrid.samples import Make
 
 # The rows of the statistics.
@@ -20,6 +21,23 @@ def label_weights(target: Tensor, weight: Tensor | None, classes: int, ignore_in
     named = target.clamp(0, classes - 1)
     own = torch.ones_like(target, dtype=dtype) if weight is None else weight.to(dtype)[named]
     return own.masked_fill(named != target, math.nan).masked_fill(target == ignore_index, 0)
+
+
+def reduce_losses(
+    backend: str, rows: Tensor, shape: Sequence[int], reduction: str, dtype: torch.dtype
+) -> tuple[Tensor, Tensor | None]:
+    """From the statistics' LOSS and WEIGHT: the loss, and what divided it.
+
+    The loss is a new tensor: under torch.compile 2.11, an alias of another would lose the gradient.
+    """
+    if reduction == "none":
+        return rows[0].view(shape).to(dtype, copy=True), None
+    total, weight = reductions.sum.call_on(backend, rows, 1, False, None, None)
+    if reduction == "sum":
+        return total.to(dtype, copy=True), None
+    if torch.compiler.is_compiling():
+        return (total / weight).to(dtype, copy=True), weight
+    return torch.div(total, weight, out=total.new_empty((), dtype=dtype)), weight  # the cast costs no launch
 
 
 def _targets(
