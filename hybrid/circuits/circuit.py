@@ -1,6 +1,7 @@
 """A circuit, and the questions that it answers."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from hybrid.circuits.evaluation import arguments, evaluate, refusing_gradient
 from hybrid.circuits.layout import Layout
 from hybrid.circuits.reference import is_bad_weight
+from hybrid.devices import start_reading
 from hybrid.faults import DataError, should_validate
 from hybrid.weights.arguments import Data, check_tables
 from hybrid.weights.table import WeightTable
@@ -79,10 +81,12 @@ class Circuit:
             raise ValueError(f"log_true has {log_true.shape[-1]} variables, but the circuit has {self.num_vars}")
         if log_true.device != self.device:
             raise ValueError(f"log_true is on {log_true.device}, but the circuit is on {self.device}: use circuit.to")
-        # Checking the inputs first mostly spares the host the wait for the result.
-        suspect = should_validate(validate, log_true.device) and (possible or _may_give_nan(log_true, log_false))
+        validating = should_validate(validate, log_true.device)
+        # A look at the inputs mostly spares the host the wait for the result.
+        may_fail = _start_check(log_true, log_false) if validating and not possible else None
         total, flows = evaluate(self._layout, log_true, log_false, question)
-        if suspect and (faulty := ~total.isfinite() if possible else total.isnan()).any():
+        suspect = may_fail() if may_fail else validating
+        if suspect and (faulty := ~total.isfinite() if possible else is_bad_weight(total)).any():
             _raise_fault(log_true, log_false, total, faulty)
         return total, flows
 
@@ -90,12 +94,12 @@ class Circuit:
         return f"Circuit(num_vars={self.num_vars}, nodes={self._layout.value_nodes}, device='{self.device}')"
 
 
-def _may_give_nan(log_true: Tensor, log_false: Tensor) -> bool:
-    """Only NaN can, or a log so large that a sum overflows."""
+def _start_check(log_true: Tensor, log_false: Tensor) -> Callable[[], bool]:
+    """Whether the tables hold NaN, or a log so large that a sum may overflow."""
     if not log_true.numel():
-        return False
-    largest = torch.maximum(log_true.detach(), log_false.detach()).max().item()
-    return not largest < torch.finfo(log_true.dtype).max / 2 / log_true.shape[-1]
+        return lambda: False
+    largest = start_reading(torch.maximum(log_true.detach(), log_false.detach()).max())
+    return lambda: not largest() < torch.finfo(log_true.dtype).max / 2 / log_true.shape[-1]
 
 
 def _raise_fault(log_true: Tensor, log_false: Tensor, total: Tensor, faulty: Tensor) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid import choice as choices
+from hybrid.circuits.gradient import circuit_gradient
 from hybrid.circuits.layout import Layout
 from hybrid.circuits.ops import circuit_evaluate
 from hybrid.circuits.reference import is_bad_weight, shares, where_defined
@@ -55,6 +57,8 @@ class _Evaluate(torch.autograd.Function):
         ctx.mark_non_differentiable(flows)
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # saves a launch
+            request = choices.request(choices.current(), circuit_evaluate.name)
+            ctx.backend = request.backend if request else "ptx"
         return total, flows
 
     @staticmethod
@@ -62,9 +66,11 @@ class _Evaluate(torch.autograd.Function):
         if grad is None:
             return None, None, None, None
         total, flows = ctx.saved_tensors
-        # An impossible row has no flow, whatever its loss makes of -inf.
-        gradients = torch.where(flows == 0, 0, grad[..., None] * refusing_gradient(flows, total))
-        return gradients[0], gradients[1], None, None
+        if torch.compiler.is_compiling() or torch.is_grad_enabled():
+            gradients = circuit_gradient.reference(refusing_gradient(flows, total), grad)
+        else:
+            gradients = circuit_gradient.call_on(ctx.backend, flows, grad)
+        return *gradients.unbind(), None, None
 
 
 class _RefuseGradient(torch.autograd.Function):

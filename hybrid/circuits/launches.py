@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hybrid.circuits.products import FIRST_LITERAL
-from hybrid.layout import ceil_div, ceil_power_of_2
+from hybrid.layout import allocator, ceil_div, ceil_power_of_2
 from hybrid.ptx import Kernel, driver
 from hybrid.ptx.driver import DeviceInfo
 from hybrid.ptx.shipped import shipped
@@ -15,7 +15,7 @@ from hybrid.ptx.shipped import shipped
 QUESTIONS = ("count", "flows", "best")
 SLOT_BYTES = 8
 MOST_THREADS = 1024
-LEAST_TEAM_THREADS = 128  # of a block in a team. Small blocks spread a few rows' scattered loads over the whole GPU.
+LEAST_TEAM_THREADS = 64  # of a block in a team. Small blocks spread a few rows' scattered loads over the whole GPU.
 TILE_ROWS = 32  # a warp then shares one node
 SCRATCH_BYTES = 256 << 20  # more only if one row needs it. Less would fit L2, but each tile pays for every barrier.
 COUNTER_WORDS = 32  # each team counts its arrivals in a cache line of its own
@@ -112,7 +112,8 @@ def _in_blocks(job: Job, resident: Resident) -> Shape:
 def _in_grid(job: Job, resident: Resident) -> Shape:
     tile_rows = _tile_rows(job, job.rows, SCRATCH_BYTES)
     blocks = resident(tile_rows, MOST_THREADS, 0)  # no more, or the barrier would never open
-    teams, useful = _teams_with_scratch(job, tile_rows, blocks), _useful_threads(job, tile_rows)
+    # Only half: neighbours in a level share a block, so large blocks would leave most levels to a few.
+    teams, useful = _teams_with_scratch(job, tile_rows, blocks), _useful_threads(job, tile_rows) // 2
     team_blocks = min(blocks // teams, max(2, useful // LEAST_TEAM_THREADS))
     threads = min(MOST_THREADS, ceil_power_of_2(max(32, ceil_div(useful, team_blocks))))
     return Shape(tile_rows, threads, teams, team_blocks)
@@ -145,9 +146,11 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     kernel, tile_bytes = kernel_for(tile_rows), tile_rows * job.row_bytes
     sizes = job.rows, example.shape[-1], job.levels, args[-2], QUESTIONS.index(question), tile_bytes, team_blocks
 
+    new_total, new_flows = (allocator(example.device, shape, example.dtype) for shape in (total_shape, flows_shape))
+    new_scratch = allocator(example.device, [teams * tile_bytes], torch.uint8)
+
     def launch(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Any:
-        total, flows = log_true.new_empty(total_shape), log_true.new_empty(flows_shape)
-        scratch = None if in_shared else log_true.new_empty(teams * tile_bytes, dtype=torch.uint8)
+        total, flows, scratch = new_total(), new_flows(), None if in_shared else new_scratch()
         arrivals = levels.new_zeros(teams, COUNTER_WORDS) if team_blocks > 1 else None
         kernel.launch(
             teams * team_blocks,

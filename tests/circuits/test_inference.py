@@ -158,6 +158,13 @@ def test_bad_weights_are_refused(weight, text, column, load_text, on):
     assert circuit.log_wmc(true.log(), false.log(), validate=False).isnan().tolist() == [False, True]
 
 
+def test_large_logs_are_refused_only_if_their_sum_overflows(load_text, on):
+    circuit, logs = load_text(X1_OR_X2).to(on), torch.tensor([1e308, 0], dtype=torch.float64, device=on)
+    assert circuit.log_wmc(logs, logs) == 1e308
+    with pytest.raises(weights.DataError, match="too large"):
+        circuit.log_wmc(logs[[0, 0]], logs[[0, 0]])
+
+
 def test_bad_arguments_are_named(load_text):
     circuit, good = load_text(X1_OR_X2), torch.zeros(2)
     with pytest.raises(ValueError, match="has 3 variables, but the circuit has 2"):

@@ -8,8 +8,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid import circuits, weights
+from hybrid import circuits, dispatch, weights
 from hybrid.circuits import launches
+from hybrid.circuits.gradient import circuit_gradient
 from hybrid.circuits.ops import circuit_evaluate
 from hybrid.samples import Make
 from hybrid.tracing import flatten
@@ -44,7 +45,7 @@ def test_teams_share_the_multiprocessors_evenly_when_scratch_is_short():
 
 def test_one_row_of_a_wide_circuit_is_spread_over_the_gpu():
     job = launches.Job(rows=1, row_bytes=2 << 20, levels=39, nodes=238_579, terms=1_250_584, gpu=None)
-    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (1, 256, 1, 132)
+    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (1, 128, 1, 132)
 
 
 def test_the_form_follows_the_size(ptx_device):
@@ -85,6 +86,42 @@ def test_one_graph_forward_and_backward(backend, dynamic, ptx_device):
     assert_close(*(torch.autograd.grad(out[0], logits) for out in (got, expected)))
     with pytest.raises(NotImplementedError, match="no second derivative"):
         compiled(logits)[1].sum().backward()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_the_gradients_kernel_gives_the_bits_of_its_reference(dtype, ptx_device):
+    make = Make(ptx_device, dtype)
+    extreme = torch.tensor([torch.inf, torch.nan, 0], dtype=dtype, device=ptx_device)
+    others = [(make(2, 3, 8).relu(), extreme), (make(2, 3, 2, 5), make().expand(3, 2)), (make(2, 0, 4), make(0))]
+    for args in [*circuit_gradient.samples(make), *others]:
+        with hybrid.use("ptx"):
+            assert_same_bits([circuit_gradient(*args)], [circuit_gradient.reference(*args)])
+
+
+@pytest.mark.parametrize(("backend", "expected"), [("torch", "torch"), ("ptx:block", "ptx"), ("auto", "ptx")])
+def test_the_backward_pass_keeps_the_backend(backend, expected, ptx_device, monkeypatch):
+    logits, seen = torch.randn(3, 5, device=ptx_device, requires_grad=True), []
+    with hybrid.use(backend):
+        total = circuits.exactly_one(5).to(ptx_device).log_wmc(logits, -logits)
+    plan_of = dispatch.plan_of
+    monkeypatch.setattr(dispatch, "plan_of", lambda *args: seen.append(args[1].backend) or plan_of(*args))
+    hybrid.registry.forget_plans()
+    total.sum().backward()
+    assert seen == [expected]
+
+
+def test_validation_sees_each_call_in_any_mode(ptx_device):
+    circuit, good = circuits.exactly_one(5).to(ptx_device), torch.zeros(5, device=ptx_device)
+
+    def alternate():  # in a new thread, which has read nothing back yet
+        for mode in (torch.inference_mode, torch.enable_grad):
+            with mode():
+                assert circuit.log_wmc(good, good).isfinite()
+                with pytest.raises(weights.DataError):
+                    circuit.log_wmc(good, good / 0)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(alternate).result()
 
 
 def test_opcheck(ptx_device):
