@@ -13,8 +13,9 @@ HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
     torch.set_num_threads(1)
-    from tests.interpreter import speed_up
+    from tests.interpreter import accept_new_numpy, speed_up
 
+    accept_new_numpy()
     speed_up()
 
 import hybrid  # noqa: E402

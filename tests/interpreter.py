@@ -1,11 +1,23 @@
-"""Spares Triton's interpreter two kinds of work that have no effect, and that take two thirds of its time."""
+"""Adjustments to Triton's interpreter."""
 
 import dataclasses
 
 from triton.runtime import interpreter
 
 
+def accept_new_numpy():
+    """Triton 3.6 takes int() of an array of one element for a loop's bound, which numpy refuses from 2.4 on."""
+    patch = interpreter._patch_lang_tensor
+
+    def patch_and_mend(tensor, scope):
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_mend
+
+
 def speed_up():
+    """Spares it two kinds of work that have no effect, and that take two thirds of its time."""
     # It checks each integer operation for overflow, and outside debug mode drops the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -101,7 +101,7 @@ def test_a_second_run_on_a_folder_leaves_out_its_outputs(hybrid_command):
         ("a.csv --preset fast", "preset must be"),
         ("a.csv --range 5 1", "--range"),
         ("a.csv --probation -1", "probation"),
-        ("a.csv --device tpu", "--device takes cpu"),
+        ("a.csv --device tpu", "no device 'tpu' here; --device takes"),
     ],
 )
 def test_bad_input_gets_one_line_and_writes_nothing(hybrid_command, arguments, cause):
