@@ -55,10 +55,11 @@ class _Evaluate(torch.autograd.Function):
         total, flows = _evaluate(layout, log_true.detach(), log_false.detach(), question)
         ctx.save_for_backward(total, flows)
         ctx.mark_non_differentiable(flows)
+        ctx.backend = "ptx"  # is_compiling may be true just because another thread compiles
         if not torch.compiler.is_compiling():
             ctx.set_materialize_grads(False)  # saves a launch
             request = choices.request(choices.current(), circuit_evaluate.name)
-            ctx.backend = request.backend if request else "ptx"
+            ctx.backend = request.backend if request else ctx.backend
         return total, flows
 
     @staticmethod
@@ -70,7 +71,7 @@ class _Evaluate(torch.autograd.Function):
             gradients = circuit_gradient.reference(refusing_gradient(flows, total), grad)
         else:
             gradients = circuit_gradient.call_on(ctx.backend, flows, grad)
-        return *gradients.unbind(), None, None
+        return gradients[0], gradients[1], None, None
 
 
 class _RefuseGradient(torch.autograd.Function):

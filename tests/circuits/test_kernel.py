@@ -110,6 +110,16 @@ def test_the_backward_pass_keeps_the_backend(backend, expected, ptx_device, monk
     assert seen == [expected]
 
 
+def test_a_gradient_survives_another_threads_compiling_and_can_be_changed(ptx_device, monkeypatch):
+    logits = torch.randn(5, device=ptx_device, requires_grad=True)
+    with monkeypatch.context() as meanwhile:
+        meanwhile.setattr(torch.compiler, "is_compiling", lambda: True)
+        total = circuits.exactly_one(5).to(ptx_device).log_wmc(logits, torch.zeros_like(logits))
+    for create_graph in (False, True):
+        (gradient,) = torch.autograd.grad(total, logits, retain_graph=True, create_graph=create_graph)
+        assert_close(gradient.mul_(2), 2 * logits.softmax(0))
+
+
 def test_validation_sees_each_call_in_any_mode(ptx_device):
     circuit, good = circuits.exactly_one(5).to(ptx_device), torch.zeros(5, device=ptx_device)
 
