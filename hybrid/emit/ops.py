@@ -1,6 +1,6 @@
 """The PTX backend of fill_, copy_, axpy and the GLUs: their torch formulas, fused.
 
-The first three have the launches of hybrid/kernels/assign.py: (out, None, a, b, None, scalar).
+Their launches take what those of hybrid/kernels/pointwise.py do: (out, second out, a, b, c, scalar).
 """
 
 import functools
@@ -15,7 +15,7 @@ from hybrid.emit import pointwise
 from hybrid.emit.formulas import Formula
 from hybrid.emit.tracing import trace
 from hybrid.emit.values import Value
-from hybrid.layout import Operand, allocator
+from hybrid.layout import Operand
 
 Launch = Callable[..., None]
 
@@ -57,21 +57,12 @@ def axpy(like: Tensor, out: Operand, inputs: Sequence[Operand], dtype: torch.dty
     return job.prepare(like, "tnttns")
 
 
-def plan_glu(inputs: tuple[Tensor, ...], activation: str) -> Callable[..., Any]:
+def glu(like: Tensor, outputs: list[Operand], inputs: list[Operand], activation: str) -> Launch:
     """Forward from (gate, up), or backward from (gate, up, grad)."""
-    like, dtype, backward = torch.broadcast_tensors(*inputs)[0], torch.result_type(*inputs[:2]), len(inputs) == 3
-    formula = _formula(_glu, dtype, activation, (0, 1) if backward else ())
-    outputs = dict.fromkeys(["gate_grad", "up_grad"] if backward else ["out"], Operand.new(dtype, like.shape))
-    named = {name: Operand.of(each, like.shape) for name, each in zip(("gate", "up", "grad"), inputs, strict=False)}
-    launch = pointwise.arrange("glu", formula, like.shape, outputs, named).prepare(like)
-    allocate = allocator(like.device, like.shape, dtype)
-
-    def forward(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
-        launch(out := allocate(), gate, up)
-        return out
-
-    def gradients(gate: Tensor, up: Tensor, grad: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        launch(for_gate := allocate(), for_up := allocate(), gate, up, grad)
-        return for_gate, for_up
-
-    return gradients if backward else forward
+    backward = len(inputs) == 3
+    formula = _formula(_glu, outputs[0].dtype, activation, (0, 1) if backward else ())
+    written = dict(zip(["gate_grad", "up_grad"] if backward else ["out"], outputs, strict=True))
+    read = dict(zip(("gate", "up", "grad"), inputs, strict=False))
+    return pointwise.arrange("glu", formula, like.shape, written, read).prepare(
+        like, "tttttn" if backward else "tnttnn"
+    )

@@ -1,17 +1,13 @@
 """activation(gate) * up and its gradients, on the pointwise kernel."""
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels import pointwise
-from hybrid.kernels.launch import Constants
+from hybrid.kernels.launch import Constants, Launch
 from hybrid.kernels.numeric import compute_type, divide, exp
-from hybrid.layout import Operand, allocator
+from hybrid.layout import Operand
 
 
 @triton.jit
@@ -60,28 +56,8 @@ def _backward(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, scalar: tl.tensor
     return grad * up * slope, grad * value
 
 
-def plan(inputs: tuple[Tensor, ...], activation: str) -> Callable[..., Any]:
+def plan(like: Tensor, outputs: list[Operand], inputs: list[Operand], activation: str) -> Launch:
     """Forward from (gate, up), or backward from (gate, up, grad)."""
-    shape, dtype, device = torch.broadcast_tensors(*inputs)[0].shape, torch.result_type(*inputs[:2]), inputs[0].device
-    allocate, backward = allocator(device, shape, dtype), len(inputs) == 3
-    launch = pointwise.plan(
-        _backward if backward else _forward,
-        device,
-        shape,
-        [Operand.new(dtype, shape)] * (1 + backward),
-        [Operand.of(tensor, shape) for tensor in inputs],
-        compute_type(dtype),
-        options=Constants(activation=activation, precise=dtype.itemsize > 2),
-    )
-
-    def forward(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
-        out = allocate()
-        launch(out, None, gate, up, None, None)
-        return out
-
-    def gradients(gate: Tensor, up: Tensor, grad: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        for_gate, for_up = allocate(), allocate()
-        launch(for_gate, for_up, gate, up, grad, None)
-        return for_gate, for_up
-
-    return gradients if backward else forward
+    formula, dtype = _backward if len(inputs) == 3 else _forward, outputs[0].dtype
+    options = Constants(activation=activation, precise=dtype.itemsize > 2)
+    return pointwise.plan(formula, like.device, like.shape, outputs, inputs, compute_type(dtype), options=options)

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hybrid.emit.ops import plan_glu
+from hybrid.emit import ops as emitted
+from hybrid.layout import Operand, allocator
 from hybrid.op import FLOATS, define_op
 from hybrid.ops.common import layouts
 from hybrid.samples import Make
@@ -64,11 +65,25 @@ def _backward(grad: Tensor, result: None, gate: Tensor, up: Tensor, activation: 
 def _plan(backend: str, *args: Any) -> Callable[..., Any]:
     """For swiglu, geglu and their gradient: the tensors, and then the activation unless it is silu."""
     inputs, activation = (args[:-1], args[-1]) if isinstance(args[-1], str) else (args, "silu")
+    like, dtype, backward = torch.broadcast_tensors(*inputs)[0], torch.result_type(*inputs[:2]), len(inputs) == 3
+    operands = [Operand.new(dtype, like.shape)] * (1 + backward), [Operand.of(each, like.shape) for each in inputs]
     if backend == "ptx":
-        return plan_glu(inputs, activation)
-    from hybrid.kernels import glu
+        launch = emitted.glu(like, *operands, activation)
+    else:
+        from hybrid.kernels import glu
 
-    return glu.plan(inputs, activation)
+        launch = glu.plan(like, *operands, activation)
+    allocate = allocator(like.device, like.shape, dtype)
+
+    def forward(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
+        launch(out := allocate(), None, gate, up, None, None)
+        return out
+
+    def gradients(gate: Tensor, up: Tensor, grad: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+        launch(for_gate := allocate(), for_up := allocate(), gate, up, grad, None)
+        return for_gate, for_up
+
+    return gradients if backward else forward
 
 
 _SHARED: dict[str, Any] = {
