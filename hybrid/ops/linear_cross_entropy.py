@@ -20,6 +20,7 @@ USUAL_CHUNKS = 4
 CHUNK_BYTES = 900 << 20  # beyond it there are more chunks, and the weight gradient is summed in float32
 CHEAP_ELEMENTS = 64 << 20  # a weight gradient up to this size is summed in float32 anyway
 FEWEST_TOKENS = 512  # a chunk: below that, reading the weights takes longer than the arithmetic
+FEWEST_EARLY = 16  # tokens. Scaling an early gradient rounds it again, which shows where few terms make it up.
 
 
 def _linear_cross_entropy(
@@ -256,7 +257,7 @@ def _in_triton(
         [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (input, linear_weight, bias)]
     )
     # In float16, the gradients would underflow before a GradScaler's factor could reach them.
-    early = reduction != "none" and input.dtype != torch.float16
+    early = reduction != "none" and input.dtype != torch.float16 and target.numel() >= FEWEST_EARLY
     settings = reduction, -100 if ignore_index is None else ignore_index, smoothing
     rows, labels = input if input.dim() == 2 else input[None], target.reshape(-1).contiguous()
     weight = weight if weight is None else weight.contiguous()

@@ -139,7 +139,7 @@ def test_the_weight_gradient_stays_accurate_however_many_chunks(chunks, device, 
 
 def test_a_second_backward_pass_and_a_frozen_layer(device):
     make = Make(device)
-    x, matrix, target = make(9, 8).requires_grad_(), make(20, 8), make.integers(20, 9)
+    x, matrix, target = make(19, 8).requires_grad_(), make(20, 8), make.integers(20, 19)
     loss = ops.linear_cross_entropy(x, matrix, target)
     first, second = (torch.autograd.grad(3 * loss, x, retain_graph=True)[0] for _ in range(2))
     torch.testing.assert_close(first, second)
@@ -148,7 +148,7 @@ def test_a_second_backward_pass_and_a_frozen_layer(device):
 
 def test_one_tensor_as_input_and_layer_gets_both_gradients_when_compiled(device):
     make = Make(device)
-    x, target = make(6, 8) / 3, make.integers(6, 6)
+    x, target = make(16, 8) / 3, make.integers(16, 16)
     compiled = torch.compile(lambda x: ops.linear_cross_entropy(x, x, target), fullgraph=True, backend="aot_eager")
     expected = with_gradients(lambda x: F.cross_entropy(x @ x.t(), target), [x])
     torch.testing.assert_close(with_gradients(compiled, [x]), expected)
@@ -157,7 +157,7 @@ def test_one_tensor_as_input_and_layer_gets_both_gradients_when_compiled(device)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 def test_a_vectorized_jacobian(reduction, device):
     make, op = Make(device), ops.linear_cross_entropy
-    tensors, target = (make(5, 4), make(9, 4)), make.integers(9, 5)
+    tensors, target = (make(16, 4), make(9, 4)), make.integers(9, 16)
 
     def jacobian(function):
         return torch.autograd.functional.jacobian(
