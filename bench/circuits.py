@@ -9,7 +9,6 @@ import copy
 import functools
 import itertools
 import statistics
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from bench import circuit_steps as steps
 from bench.circuit_loading import find, load_times
 from bench.circuit_steps import Cell, Results, Step, Weights, attempt
 from bench.cuda_measures import capture, peak_bytes
-from bench.report import Table
+from bench.report import Table, announced
 from hybrid.circuits import Circuit
 from hybrid.timing import device_ms, wall_ms
 
@@ -141,8 +140,7 @@ def run(data: Path, device: str = "cuda", backend: str = "ptx") -> list[Table]:
     replayed, plain, variants, memory = [], [], [], []
 
     def record(table: list[dict], row: dict) -> None:
-        table.append(row)
-        print(row, file=sys.stderr, flush=True)  # a run that is cut short keeps what it measured
+        table.append(announced(row))
 
     for name in CIRCUITS:
         on_host, peer = hybrid.circuits.load(find(data, name)), attempt(steps.load_klay, find(data, name))

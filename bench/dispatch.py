@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from unittest import mock
 
 import hybrid
-from bench.report import Table
+from bench.report import Table, announced
 from hybrid import reports, tuning_file, tuning_sweep
 
 WITHIN = 1.10
@@ -37,7 +37,7 @@ def share(name: str, rows: list[dict]) -> dict:
 def run() -> list[Table]:
     with mock.patch.dict(os.environ, {tuning_file.VARIABLE: tuning_file.OFF}), hybrid.use("auto"):
         hybrid.registry.forget_plans()
-        rows = list(measure())
+        rows = list(map(announced, measure()))
     hybrid.registry.forget_plans()
     if not rows:
         raise RuntimeError("no kernel can run here, so the dispatcher has nothing to choose from")

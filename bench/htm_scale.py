@@ -6,7 +6,7 @@ import time
 import torch
 
 import hybrid
-from bench.report import Table
+from bench.report import Table, announced
 from hybrid.htm import HTM, Config
 from hybrid.htm.layout import CELL_STRIDE, state_layout
 
@@ -112,10 +112,10 @@ def endurance() -> Table:
         seconds = timed(model, torch.rand(1, steps, 454, device="cuda") < 0.1)
         if call == 2 or call % (NOISE_CALLS // 10) == 0:
             facts = {"peak MB": torch.cuda.max_memory_allocated() / 1e6, "evictions": f"{int(model.evictions):,}"}
-            rows.append({"steps": f"{call * steps:,}", "steps/s": steps / seconds, **facts})
+            rows.append(announced({"steps": f"{call * steps:,}", "steps/s": steps / seconds, **facts}))
     return Table("Noise into a full pool", rows, "One stream. The peak includes a call's input.")
 
 
 def run() -> list[Table]:
     torch.manual_seed(0)
-    return [wide(), deep(), growth(), endurance()]
+    return [announced(measure()) for measure in (wide, deep, growth, endurance)]

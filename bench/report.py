@@ -1,14 +1,23 @@
 """Results as Markdown, with the command and the hardware that gave them."""
 
-from typing import Any, NamedTuple
+import sys
+from typing import Any, NamedTuple, TypeVar
 
 from hybrid import reports
+
+Result = TypeVar("Result")
 
 
 class Table(NamedTuple):
     title: str
     rows: list[dict[str, Any]]
     note: str = ""
+
+
+def announced(result: Result) -> Result:
+    """Prints it at once, so that a long run that is cut short keeps what it measured."""
+    print(result, file=sys.stderr, flush=True)
+    return result
 
 
 def _cell(value: Any) -> str:
