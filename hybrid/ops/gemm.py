@@ -156,10 +156,10 @@ def _supports(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any) -> 
 
 
 def _suits(a: Tensor, b: Tensor, c: Tensor | None, alpha: Any, beta: Any) -> bool | str:
-    from hybrid.kernels.gemm import beats_cublas
-
     if a.dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32":
         return "cuBLAS is faster where it uses tensor cores"
+    from hybrid.kernels.gemm import beats_cublas  # only now, since it imports Triton
+
     return beats_cublas(a, b, _result_shape(a, b)) or "cuBLAS is faster for this size or GPU"
 
 
