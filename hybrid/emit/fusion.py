@@ -1,5 +1,6 @@
 """Plans for a traced function: its kernels for one layout of arguments, and the same for its gradient."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,10 +37,20 @@ class Launch(NamedTuple):
 
         def run(args: Args, *incoming: Tensor) -> list[Tensor]:
             results = [allocate() for allocate in allocators]
-            launch(*results, *[args[position] for position in sources], *incoming, *[read(args) for read in readers])
+            numbers = [read(args) for read in readers]
+            try:
+                launch(*results, *[args[position] for position in sources], *incoming, *numbers)
+            except struct.error:
+                self._refuse_large_integers(numbers)
+                raise
             return results
 
         return run
+
+    def _refuse_large_integers(self, numbers: Args) -> None:
+        for scalar, number in zip(self.formula.scalars, numbers, strict=True):
+            if isinstance(number, int) and not -(2**63) <= number < 2**63:
+                raise OverflowError(f"the integer from {scalar.name} does not fit int64: pass a float") from None
 
 
 class Fusion:

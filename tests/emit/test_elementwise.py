@@ -91,6 +91,13 @@ def test_new_numbers_and_sizes_need_no_new_kernel(make):
     assert kernels_made() == before
 
 
+def test_an_integer_beyond_int64_raises_naming_the_argument(make):
+    x = make(8)
+    gated(x, x, 2)
+    with pytest.raises(OverflowError, match="from scale does not fit int64"):
+        gated(x, x, 2**64)
+
+
 def test_a_number_that_python_looks_at_is_fixed(make):
     @hybrid.elementwise
     def choose(x, size, other, negate=False):
