@@ -12,6 +12,7 @@ from hybrid import dispatch, inspection, tuning_file, tuning_keys
 from hybrid.devices import is_capturing
 from hybrid.dispatch import tensors_in
 from hybrid.inspection import Comparison, Measurement, Trial, relative_error
+from hybrid.messages import summary
 from hybrid.op import Op
 from hybrid.tuning_file import Tuned
 
@@ -77,7 +78,7 @@ def tune_call(op: Op, args: Sequence[Any]) -> Tuning:
             except torch.OutOfMemoryError:
                 raise  # it says more about this moment than about the kernel
             except Exception as error:
-                why = f"it raised {type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+                why = f"it raised {summary(error)}"
                 results[entry.label] = Measurement(entry.label, skipped=why, fault=why)
 
     ms = {label: row.ms for label, row in results.items() if row.ms is not None}

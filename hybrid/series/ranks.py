@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import distributed
 
+from hybrid.messages import first_line, summary
+
 _TIME_TO_JOIN = timedelta(minutes=5)
 # Ranks wait while rank 0 reads and writes. One that dies closes its connections, which ends the wait at once.
 _TIME_TO_ANSWER = timedelta(days=1)
@@ -40,7 +42,7 @@ class Ranks:
                 )
                 self._group = distributed.new_group(timeout=_TIME_TO_ANSWER)
         except RuntimeError as error:
-            raise RankError(f"torchrun's ranks could not all join: {_first_line(error)}") from None
+            raise RankError(f"torchrun's ranks could not all join: {first_line(error)}") from None
         self._kept = SimpleNamespace()
         self._others_listen = True
 
@@ -83,7 +85,7 @@ class Ranks:
         try:
             return function(self._kept, *arguments)
         except Exception as error:
-            return _Failure(f"{type(error).__name__}: {_first_line(error)}")
+            return _Failure(summary(error))
 
     def _send(self, message: Any, rank: int) -> None:
         with _reaching(rank):
@@ -96,16 +98,12 @@ class Ranks:
         return box[0]
 
 
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
-
-
 @contextlib.contextmanager
 def _reaching(rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RankError(f"lost rank {rank}, which may have been killed: {_first_line(error)}") from None
+        raise RankError(f"lost rank {rank}, which may have been killed: {first_line(error)}") from None
 
 
 @contextlib.contextmanager
