@@ -105,7 +105,10 @@ def bits_from_indices(indices: Tensor, lengths: Tensor | None, width: int) -> tu
     outside = ((wide < -1) | (wide >= width)).any(2) & (torch.arange(steps, device=wide.device) < lengths[:, None])
     places = torch.where((wide < 0) | (wide >= width), width, wide)
     bits = wide.new_zeros(streams, steps, width + 1, dtype=torch.bool).scatter_(2, places, True)
-    return bits[:, :, :width], lengths.masked_fill(outside.any(1), -1)
+    bits = bits[:, :, :width]
+    if indices.shape[2] == width > 2:  # `width` zeros and ones, as from one_hot, are bits: no list repeats itself so
+        bits = torch.where(((wide == 0) | (wide == 1)).all(2, keepdim=True), wide == 1, bits)
+    return bits, lengths.masked_fill(outside.any(1), -1)
 
 
 def check_columns(columns: Any, state: Tensor, spec: Spec) -> None:

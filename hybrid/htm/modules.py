@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from hybrid import checkpointing
 from hybrid.htm import capacity, inputs, ops
 from hybrid.htm.config import Config
 from hybrid.htm.initial import initial_state
@@ -53,6 +54,7 @@ class Model(torch.nn.Module):
     def _adopt(self, config: Config, state: Tensor) -> None:
         super().__init__()
         self._config, self._spec = config, self.spec_of(config)
+        self._spec_text = repr(tuple(self._spec))  # as an operator can take it
         self._work_bytes = work_layout(self._spec).size
         self._offsets = {name: field.offset for name, field in state_layout(self._spec).fields.items()}
         self.state = state
@@ -113,6 +115,10 @@ class Model(torch.nn.Module):
         live = None if streams is None else inputs.stream_mask(streams, self.state, validate)
         ops.tm_reset(self.state, self._workspace(), None, live, tuple(self._spec), False)
 
+    def _step(self, *tensors: Tensor | None, learn: bool) -> None:
+        checkpointing.refuse_recomputation(self.kind, "use hybrid.nn.HTMLayer, or call it outside the checkpoint")
+        ops.htm_fused_step(self.state, self._workspace(), *tensors, tuple(self._spec), learn)
+
     def _run(
         self,
         bits: Tensor | None,
@@ -132,8 +138,7 @@ class Model(torch.nn.Module):
         winners = torch.zeros_like(columns, dtype=torch.int64) if cells else None
         predicted = columns.new_zeros(streams, steps, spec.columns, dtype=torch.int64) if predictions else None
         given = bits, lengths, inputs.resets_of(resets, self.state, steps)
-        outputs = columns, anomaly, active, winners, predicted
-        ops.htm_fused_step(self.state, self._workspace(), *given, *outputs, tuple(spec), learn)
+        self._step(*given, columns, anomaly, active, winners, predicted, learn=learn)
         return Output(
             anomaly,
             columns,
@@ -191,11 +196,12 @@ class Model(torch.nn.Module):
             self.state.share_memory_()
         return self
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "state"] = self.state if keep_vars else self.state.detach()
+    def get_extra_state(self) -> Tensor:
+        """Beside parameters and buffers, this is the one entry that torch.distributed.checkpoint knows."""
+        return self.state.detach()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        key, (_, missing, _, errors) = prefix + "state", args
+        key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else "_extra_state"), args
         super()._load_from_state_dict({k: v for k, v in state_dict.items() if k != key}, prefix, metadata, *args)
         if key not in state_dict:
             missing.append(key)
@@ -265,8 +271,7 @@ class SpatialPooler(Model):
         """The active columns: int32 [streams, steps, active_columns], ascending, padded with -1. See `HTM.forward`."""
         bits = inputs.bits_of(bits, self.state, self._spec)
         checked, columns = inputs.lengths_of(lengths, self.state, bits.shape[1], validate), self._no_columns(bits)
-        outputs = columns, None, None, None, None
-        ops.htm_fused_step(self.state, self._workspace(), bits, checked, None, *outputs, tuple(self._spec), learn)
+        self._step(bits, checked, None, columns, None, None, None, None, learn=learn)
         return columns
 
 

@@ -13,6 +13,9 @@ from hybrid.htm import HTM, Config, inputs, ops
 from hybrid.htm.layout import Spec, work_layout
 from hybrid.htm.modules import Device, Integers
 
+# torch.compile's error under `fullgraph` may show this name.
+_call_htm_layers_outside_compiled_checkpoints: list[None] = []
+
 
 class HTMFeatures(NamedTuple):
     anomaly: Tensor  # float32 [batch, steps]
@@ -31,7 +34,6 @@ class HTMLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         self.htm, self.carry_over = HTM(config, streams, seed, device), carry_over
-        self._spec_text = repr(tuple(self.htm._spec))
 
     def forward(self, input: Tensor, lengths: Tensor | None = None, resets: Tensor | None = None) -> HTMFeatures:
         """`input` is bool [batch, steps, input_bits], or indices of active bits, [batch, steps, any], padded with -1.
@@ -42,7 +44,7 @@ class HTMLayer(torch.nn.Module):
         htm, width = self.htm, self.htm._spec.input_bits
         if not isinstance(input, Tensor) or input.dtype not in (torch.bool, torch.int16, torch.int32, torch.int64):
             found = input.dtype if isinstance(input, Tensor) else type(input).__name__
-            raise TypeError(f"input must be a tensor of bools or of signed indices, not {found}")
+            raise TypeError(f"input must be a tensor of bools, or of indices in int16, int32 or int64, not {found}")
         if input.ndim != 3 or input.shape[0] > htm.streams:
             raise ValueError(f"input must be [batch <= streams = {htm.streams}, steps, ...], not {list(input.shape)}")
         state, steps = htm.state[: input.shape[0]], input.shape[1]
@@ -53,12 +55,12 @@ class HTMLayer(torch.nn.Module):
         if not self.carry_over:
             first = torch.arange(steps, device=state.device) == 0
             resets = first.repeat(len(state), 1) if resets is None else first | resets
-        args = htm.state, bits, lengths, resets, self._spec_text, self.training
+        args = htm.state, bits, lengths, resets, htm._spec_text, self.training
         if not torch.compiler.is_compiling():
             return HTMFeatures(*_features(*args, choices.current()))
         # A compiled checkpoint would recompute from the state that this call has changed. This side effect makes
-        # torch.compile leave such a checkpoint to eager mode. Elsewhere it breaks no graph.
-        self._was_traced = True
+        # torch.compile leave such a checkpoint to eager mode, and breaks no other graph.
+        _call_htm_layers_outside_compiled_checkpoints.clear()
         return HTMFeatures(*torch.ops.hybrid.htm_features(*args, choices.state.choice))
 
     def extra_repr(self) -> str:
@@ -92,7 +94,7 @@ def _features(
         )
         return anomaly, columns
 
-    anomaly, columns = checkpointing.once(run)
+    anomaly, columns = checkpointing.once(run, "an HTMLayer")
     return anomaly.clone(), columns.clone()  # the caller may write to them, and a checkpoint needs the originals
 
 

@@ -5,7 +5,12 @@ import warnings
 
 import torch
 from torch import distributed, nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_optimizer_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -186,6 +191,9 @@ def check_each_rank_keeps_its_own_htm(device):
             model(bits).backward()
             alone(bits)
             assert torch.equal(layer.htm.state, alone.htm.state)
-    assert not torch.equal(layer.htm.state, first)
+        saved = copy.deepcopy(get_model_state_dict(model))
+        layer(bits)
+    set_model_state_dict(model, saved)
+    assert torch.equal(layer.htm.state, alone.htm.state) and not torch.equal(layer.htm.state, first)
     distributed.broadcast(of_rank_0 := first.clone(), 0)
     assert torch.equal(first, of_rank_0) == (rank == 0)

@@ -45,6 +45,12 @@ def test_a_version_1_file_still_loads_and_goes_on_as_it_did(device):
     assert_same_outputs(loaded(bits[:, 23:].to(device)), fresh(bits[:, 23:]))
 
 
+def test_a_version_1_state_dict_still_loads():
+    folder, model = Path(__file__).parent, HTM(SMALL)
+    model.load_state_dict(safetensors.torch.load_file(folder / "state_dict_v1.safetensors"))
+    assert_same_state(model, HTM.load(folder / "version_1.safetensors"))
+
+
 @pytest.mark.parametrize("streams", [[], [1]])
 def test_a_holder_keeps_its_own_tensors_and_metadata(model, path, streams, device):
     shared = torch.arange(6.0, device=device).view(2, 3)
@@ -155,7 +161,7 @@ def test_load_state_dict_takes_only_a_state_that_suits_the_configuration(model):
         with pytest.raises(RuntimeError, match=message):
             HTM(changed(SMALL, **changes), 2).load_state_dict(model.state_dict())
     with pytest.raises(RuntimeError, match="uint8"):
-        other.load_state_dict({"state": model.state.float()})
+        other.load_state_dict({"_extra_state": model.state.float()})
 
 
 def test_a_failed_save_leaves_the_old_file_and_nothing_else(model, path, monkeypatch):

@@ -147,7 +147,7 @@ def test_dtype_changes_copies_and_moves_keep_the_state(model, bits, device):
     model(bits)
     expected = model.select([0, 1, 2])
     assert_same_state(pickle.loads(pickle.dumps(model)).to(torch.bfloat16).half().cpu().to(device), expected)
-    assert list(model.state_dict()) == ["state"]
+    assert list(model.state_dict()) == ["_extra_state"]
     assert repr(HTM(DEFAULTS, 0)) == "HTM(streams=0, input_bits=454)"
 
 

@@ -3,13 +3,14 @@ import functools
 
 import pytest
 import torch
+from torch.distributed import _composable
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
 from examples import htm_features
 from hybrid.htm import HTM
 from hybrid.nn import HTMLayer
-from tests.htm.cases import SMALL, assert_same_state, fields, sequences
+from tests.htm.cases import SMALL, assert_same_state, changed, fields, sequences
 
 
 class Network(torch.nn.Module):
@@ -67,11 +68,31 @@ def test_indices_are_bits_and_a_bad_one_marks_its_row(device):
     assert torch.equal(by_indices.htm.state[:2], by_bits.htm.state[:2]) and torch.equal(by_indices.htm.state[2], before)
 
 
+def test_zeros_and_ones_are_bits_in_any_integer_type(device):
+    by_bits, by_integers, bits = HTMLayer(SMALL, 3, device=device), HTMLayer(SMALL, 3, device=device), batch(device)
+    torch.testing.assert_close(by_integers(bits.long()), by_bits(bits), rtol=0, atol=0)
+
+
+def test_a_model_that_is_put_in_brings_its_configuration(device):
+    layer, bits = HTMLayer(SMALL, 3, device=device), batch(device).repeat(1, 3, 1)
+    layer.htm = HTM(changed(SMALL, tm_increment=0.37), 3, device=device)
+    alone = copy.deepcopy(layer.htm)
+    assert torch.equal(layer(bits).anomaly, alone(bits).anomaly)
+    assert_same_state(layer.htm, alone)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_torchscript_traces_it(device):
+    layer, bits = HTMLayer(SMALL, 3, device=device).eval(), batch(device)
+    traced = torch.jit.trace(layer, bits)
+    torch.testing.assert_close(traced(bits.flip(1)), tuple(layer(bits.flip(1))), rtol=0, atol=0)
+
+
 def test_bad_arguments_are_named():
     layer = HTMLayer(SMALL, 2)
     with pytest.raises(ValueError, match="batch <= streams = 2"):
         layer(batch("cpu"))
-    with pytest.raises(TypeError, match="bools or of signed indices"):
+    with pytest.raises(TypeError, match="bools, or of indices in int16"):
         layer(batch("cpu", 2).float())
     with pytest.raises(ValueError, match="input_bits = 37"):
         layer(batch("cpu", 2)[..., 1:])
@@ -97,7 +118,26 @@ def test_checkpointing_learns_once(wrap, device):
     assert_same_state(ours.layer.htm, plain.layer.htm)
 
 
-@pytest.mark.parametrize("case", ["whole", "checkpoint around", "checkpoint inside"])
+def test_the_composable_checkpoint_learns_once(device):
+    ours = Network(device)
+    plain = copy.deepcopy(ours)
+    torch.testing.assert_close(train(_composable.checkpoint(ours), ours, device), train(plain, plain, device))
+    assert_same_state(ours.layer.htm, plain.layer.htm)
+
+
+def test_a_recomputation_that_cannot_be_replayed_raises_and_changes_nothing(device):
+    layer, bits, x = HTMLayer(SMALL, 3, device=device), batch(device), torch.ones((), device=device, requires_grad=True)
+    by_the_model = checkpoint(lambda x: x * layer.htm(bits).anomaly, x, use_reentrant=False)
+    by_hand = x * layer(bits).anomaly
+    by_hand.register_hook(lambda grad: grad * layer(bits).anomaly)
+    before = layer.htm.state.clone()
+    for output, message in ((by_the_model, "use hybrid.nn.HTMLayer"), (by_hand, "HTMLayer is being recomputed")):
+        with pytest.raises(RuntimeError, match=message):
+            output.sum().backward()
+    assert torch.equal(layer.htm.state, before)
+
+
+@pytest.mark.parametrize("case", ["whole", "checkpoint around", "checkpoint inside", "inside, after a validation"])
 def test_compiled_it_learns_once(case, device):
     torch.compiler.reset()
     ours = Network(device)
@@ -108,6 +148,10 @@ def test_compiled_it_learns_once(case, device):
     elif case == "checkpoint around":
         found = train(compile(ours, fullgraph=True), ours, device, checkpointed)
     else:
+        if case == "inside, after a validation":
+            compile(ours.eval(), fullgraph=True)(torch.ones(4, device=device), batch(device))
+            plain.eval()(torch.ones(4, device=device), batch(device))
+            ours.train(), plain.train()
         found = train(compile(lambda *args: checkpoint(ours, *args, use_reentrant=False)), ours, device)
     torch.testing.assert_close(found, train(plain, plain, device))
     assert_same_state(ours.layer.htm, plain.layer.htm)
@@ -116,7 +160,7 @@ def test_compiled_it_learns_once(case, device):
 def test_changes_of_dtype_and_autocast_leave_it_alone(device):
     ours = Network(device)
     plain, bits = copy.deepcopy(ours), batch(device)
-    assert not list(ours.layer.buffers()) and "layer.htm.state" in ours.state_dict()  # DDP broadcasts buffers
+    assert not list(ours.layer.buffers()) and "layer.htm._extra_state" in ours.state_dict()  # DDP sends buffers
     ours.to(torch.bfloat16).type(torch.bfloat16).to_empty(device=device)
     with torch.autocast(device.type, torch.bfloat16):
         torch.testing.assert_close(ours.layer(bits), plain.layer(bits), rtol=0, atol=0)
