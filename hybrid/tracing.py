@@ -90,7 +90,7 @@ def call(op: "Op", args: tuple[Any, ...], choice: str) -> Any:
         if word in ("", "auto"):
             return op.call_reference(*args)
 
-    if written and not gradient:
+    if written and not gradient and not torch.jit.is_tracing():  # TorchScript loses writes to a list of tensors
         lists, form = flatten(args, written)
         op.in_place_operator(lists["written"], lists["tensors"], lists["integers"], lists["reals"], form, choice)
         return args[written[0]]
