@@ -1,5 +1,6 @@
 """torch's AdamW, with gradient clipping folded into the step."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from numbers import Real
@@ -119,12 +120,14 @@ class AdamW(torch.optim.AdamW):
         norm = None if self.max_grad_norm is None else self._norm(batches, scale)
         if found_inf is not None and (spread := dict.fromkeys(kind.sharding for kind in batches if kind.sharding)):
             found_inf = shards.found_anywhere(found_inf, spread)
+        # An infinite limit only measures. Over a norm that has overflowed, it would scale every gradient by NaN.
+        clipped, limit = (None, None) if self.max_grad_norm == math.inf else (norm, self.max_grad_norm)
         calls = []
         for kind, batch in batches.items():
             group, device = self.param_groups[kind.group], kind.device
             numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
             settings = *(_setting(number, device) for number in numbers), bool(group["maximize"])
-            scaling = _on(device, norm), self.max_grad_norm, _on(device, scale), _on(device, found_inf)
+            scaling = _on(device, clipped), limit, _on(device, scale), _on(device, found_inf)
             params, (*moments, steps) = batch.params, self._state_lists(batch.params, group["amsgrad"])
             if kind.sharding:
                 moments = [shards.local_moments(params, each) for each in moments]

@@ -225,3 +225,13 @@ def test_capturing_the_first_step_is_refused(params):
     optimizer = AdamW(params)
     with torch.cuda.graph(torch.cuda.CUDAGraph()), pytest.raises(RuntimeError, match="one step before capturing"):
         optimizer.step()
+
+
+def test_an_infinite_limit_clips_nothing_even_if_the_norm_overflows(params, backend):
+    measuring, plain = AdamW(params, max_grad_norm=float("inf")), AdamW(copies(params))
+    give_gradients(params, params_of(plain))
+    for optimizer in (measuring, plain):
+        params_of(optimizer)[1].grad[0, 0] = 1e20
+        optimizer.step()
+    assert measuring.grad_norm >= 1e19 and all(param.isfinite().all() for param in params)
+    assert_same_bits(params, params_of(plain))
