@@ -51,8 +51,11 @@ def as_seconds(times: Any) -> torch.Tensor:
         elif times.dtype.kind not in "iuf":
             times = np.array([_wall_clock(time) for time in times.ravel().tolist()]).reshape(times.shape)
     seconds = as_numbers(times, "timestamps")
-    if (seconds.nan_to_num(0, 0, 0).abs() > _LAST_SECOND).any():
+    sizes = seconds.nan_to_num(0, 0, 0).abs()
+    if (sizes > _LAST_SECOND).any():
         raise ValueError("timestamps lie beyond the year 9999: give seconds since 1970, not milli- or nanoseconds")
+    if times.dtype in (torch.float32, np.float32) and (sizes > 2**24).any():
+        raise ValueError("timestamps are float32, which rounds today's to two minutes: give them as int64 or float64")
     return seconds
 
 

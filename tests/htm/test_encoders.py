@@ -109,6 +109,8 @@ def test_the_gpu_gives_the_same_bits(encoder, device):
         (lambda: CategoryEncoder(2)(torch.tensor([2])), "2 is not among"),
         (lambda: DateEncoder(0), "at least one part"),
         (lambda: DateEncoder()([1.7e12]), "not milli"),
+        (lambda: DateEncoder()(torch.tensor([1.7e9])), "int64 or float64"),
+        (lambda: DateEncoder()(np.float32([1.7e9])), "int64 or float64"),
         (lambda: DateEncoder()(["2024-01-01"]), "not str"),
         (lambda: JoinedEncoder(DateEncoder())([1], [2]), "one input for each"),
     ],
