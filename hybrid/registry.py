@@ -105,6 +105,8 @@ def _static_rank(entry: KernelEntry) -> tuple[int, int, bool]:
 
 def get(id: KernelId, backend: str | None = None) -> KernelEntry:
     """The best-ranked entry for `id`, of `backend` if given."""
+    if not isinstance(id, KernelId):
+        raise TypeError(f"id must be a KernelId, not {id!r}; `list(op=name)` finds an op's kernels by name")
     entries = list(id.module, id.op)
     for entry in entries:
         if entry.id.dtype in (None, id.dtype) and entry.id.variant == id.variant and backend in (None, entry.backend):

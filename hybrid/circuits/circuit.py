@@ -12,7 +12,7 @@ from hybrid.circuits.layout import Layout
 from hybrid.circuits.reference import is_bad_weight
 from hybrid.devices import start_reading
 from hybrid.faults import DataError, should_validate
-from hybrid.weights.arguments import Data, check_tables
+from hybrid.weights.arguments import Data, as_tensor, check_tables
 from hybrid.weights.table import WeightTable
 
 
@@ -59,6 +59,7 @@ class Circuit:
         """P(query | formula, the table's evidence), [...]. A query is an AND of literals, [..., k], padded with 0."""
         if not isinstance(table, WeightTable):
             raise TypeError(f"table must be a WeightTable, not {type(table).__name__}")
+        queries = as_tensor("queries", queries, table.device, torch.int64)
         # Copies, since a query changes its table for a while. In float64, since two large logs are subtracted.
         tables = [each.to(torch.float64, copy=True) for each in (table.log_true, table.log_false)]
         given = self._ask("count", tables[0], tables[1], validate, possible=True)[0]

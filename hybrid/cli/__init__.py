@@ -4,10 +4,11 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Annotated, NoReturn
 
 import typer
 
+import hybrid
 from hybrid.cli import bench, check, count, demo, detect, info, listing, tune
 from hybrid.cli.literals import LiteralsCommand
 from hybrid.dispatch import BackendNotSupported
@@ -29,6 +30,20 @@ app.command("tune")(tune.tune)
 app.command("check")(check.check)
 app.command("detect")(detect.detect)
 app.command("count", cls=LiteralsCommand)(count.count)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"hybrid {hybrid.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
+
 
 _BAD_INPUT = (ValueError, OSError, KernelNotFound, BackendNotSupported, PtxError, DriverError, MemoryError)
 

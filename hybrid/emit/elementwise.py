@@ -71,7 +71,13 @@ def elementwise(function: Callable[..., Any]) -> Op:
 
     op.ptx, op.__wrapped__ = ptx, function  # type: ignore[attr-defined]
     _refuse_stale_gradients(op, fusion)
+    if op.parameters[0] == "self":
+        type(op).__set_name__ = _refuse_method  # type: ignore[attr-defined]
     return op
+
+
+def _refuse_method(op: Op, owner: type, name: str) -> None:
+    raise TypeError(f"{owner.__name__}.{name} is a method, which cannot be fused: use @staticmethod, without self")
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:

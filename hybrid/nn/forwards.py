@@ -38,6 +38,10 @@ def is_installed(module: nn.Module) -> bool:
     return isinstance(forward, functools.partial) and getattr(forward.func, "__module__", "").startswith("hybrid.nn.")
 
 
+def was_installed(module: nn.Module) -> bool:
+    return getattr(vars(module).get("_replicate_for_data_parallel"), "func", None) is _replicate
+
+
 def _replicate(module: nn.Module) -> nn.Module:
     """DataParallel copies a module's attributes, which would leave each replica's forward on the original."""
     replica = type(module)._replicate_for_data_parallel(module)

@@ -91,7 +91,8 @@ def _decide(module: nn.Module, fused_loss: bool) -> Replacement | str | None:
     if not _inherits_forward(kind, owner):
         return f"{kind.__name__} has its own forward"
     if "forward" in vars(module) and not forwards.is_installed(module):
-        return "something else has set this instance's forward"
+        since = " since it was patched, and may still call that patch" if forwards.was_installed(module) else ""
+        return f"something else has set this instance's forward{since}"
     if owner.forward.__module__ != owner.__module__:
         return f"{owner.forward.__module__} has replaced the forward of {owner.__name__}"
     if owner in _TORCH_NORMS:

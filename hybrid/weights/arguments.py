@@ -92,6 +92,7 @@ def as_tensor(name: str, data: Data, device: Device, dtype: torch.dtype) -> Tens
         # No dtype is forced on ids: it would cut 1.5 to 1 in silence.
         ids = torch.tensor(data, device=device)
     except (TypeError, ValueError, RuntimeError) as error:
-        error.add_note(f"while making a tensor of {name}")
+        padding = "" if dtype.is_floating_point else ", which takes integers, in rows padded with 0 to one length"
+        error.add_note(f"while making a tensor of {name}{padding}")
         raise
     return ids if ids.numel() else ids.to(dtype)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import hybrid
 from examples.launch_ptx import SAXPY
 
 
@@ -16,6 +17,7 @@ def test_demo(hybrid_command):
 def test_info(hybrid_command):
     assert "torch" in json.loads(hybrid_command("info", "--json").out)["backends"]
     assert "cuda-bindings" in hybrid_command("info").out
+    assert hybrid_command("--version").out == f"hybrid {hybrid.__version__}\n"
 
 
 def test_list(hybrid_command):

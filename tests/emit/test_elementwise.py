@@ -157,6 +157,12 @@ def test_training_the_module_that_holds_a_function_needs_no_new_kernel(make):
     assert kernels_made() == before
 
 
+def test_a_method_is_refused_where_it_is_defined():
+    with pytest.raises((TypeError, RuntimeError)) as raised:  # Python 3.11 wraps it
+        type("Block", (), {"forward": hybrid.elementwise(lambda self, x: x)})
+    assert "Block.forward is a method" in str(raised.value.__cause__ or raised.value)
+
+
 def test_a_module_is_a_function(make):
     x, module = make(1), torch.nn.Sequential(torch.nn.ReLU(), torch.nn.Hardtanh(0.25, 0.5))
     assert_close(hybrid.elementwise(module)(x), module(x))

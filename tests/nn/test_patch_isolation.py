@@ -139,3 +139,11 @@ def test_checkpointed_layers_are_still_recomputed(device):
     model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *args: calls.append(args))
     model.train()(**batch(device)).loss.backward()
     assert len(calls) == 2
+
+
+def test_the_report_says_when_an_earlier_patch_is_out_of_reach():
+    norm = torch.nn.LayerNorm(4)
+    hybrid.patch(norm)
+    patched = norm.forward
+    norm.forward = lambda x: patched(x)  # as accelerate does for mixed precision
+    assert "may still call that patch" in hybrid.patch(norm).left[""]
