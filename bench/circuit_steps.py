@@ -15,6 +15,7 @@ from torch.nn.functional import logsigmoid
 import hybrid
 from hybrid.circuits import Circuit
 from hybrid.inspection import relative_error
+from hybrid.messages import summary
 
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-9}
 
@@ -32,8 +33,7 @@ def attempt(function: Callable[..., Any], *args: Any) -> Any:
         return "not supported"
     except Exception as error:
         traceback.print_exc()
-        first_line = str(error).partition("\n")[0].replace("|", "/")
-        return f"failed: {type(error).__name__}: {first_line[:80]}"
+        return f"failed: {summary(error)[:100]}".replace("|", "/")
 
 
 class Weights(NamedTuple):
@@ -59,6 +59,12 @@ def our_step(circuit: Circuit, weights: Weights, validate: bool | None = None) -
         return value.detach(), *torch.autograd.grad(value, leaves, ones)
 
     return step
+
+
+def one_op_step(weights: Weights) -> Step:
+    """Next to no work, so its time is what torch and the host add to any step."""
+    leaves, ones = weights.leaves(), torch.ones_like(weights.log_true)
+    return lambda: torch.autograd.grad(leaves.log_true * leaves.log_false, leaves, ones)
 
 
 def load_klay(path: Path) -> torch.nn.Module:

@@ -30,6 +30,10 @@ DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MAIN_BATCH = 128
 BATCHES = [1, MAIN_BATCH, 1024]
 VARIANTS = ["ptx:shared", "ptx:block", "ptx:grid"]
+PLAIN_NOTE = (
+    "KLay is in its eager mode. Our default call validates its weights. The last column is a product of the two"
+    " tables with its gradient: about the least that any step takes on this host."
+)
 
 
 def ratio(above: Cell, below: Cell) -> float | None:
@@ -86,6 +90,7 @@ def time_case(circuit: Circuit, on_host: Circuit, peer: torch.nn.Module | str, w
 
     plain = beside_klay(ours(case.plain_ms, None), case.plain_ms, steps.klay_step)
     plain["ours, validate=False"] = ours(case.plain_ms, False)
+    plain["one torch op"] = wall_ms(steps.one_op_step(weights), weights.log_true.device)
     replayed = beside_klay(ours(case.replayed_ms, None), case.replayed_ms, steps.klay_layers_step)
     variants = {}
     for variant in VARIANTS:
@@ -159,7 +164,7 @@ def run(data: Path, device: str = "cuda", backend: str = "ptx") -> list[Table]:
     return [
         Table("Targets", targets(replayed, plain, memory, loads)),
         Table("Replayed from CUDA graphs, GPU ms", replayed, f"Ours is `circuit_evaluate`, forced to `{backend}`."),
-        Table("Plain calls, wall ms", plain, "KLay is in its eager mode. Our default call validates its weights."),
+        Table("Plain calls, wall ms", plain, PLAIN_NOTE),
         Table("Each variant, replayed, GPU ms", variants, "`ptx:shared` needs the circuit to fit shared memory."),
         Table(f"Peak memory at batch {MAIN_BATCH}, MB", memory, "It covers the circuit itself and one plain call."),
         Table("Loading, seconds", loads, "`load` checks the circuit. The first count includes the move to the GPU."),
