@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Sequence
 
 import torch
 
@@ -13,14 +14,22 @@ from hybrid.htm.layout import CELL_STRIDE, state_layout
 FORMS = ("auto", "ptx:block", "ptx:cluster", "ptx:grid")
 ROUNDS = 3
 LIVE_SEGMENTS = 300_000
+LAP = 401
 NOISE_STEPS, NOISE_CALLS = 10_000_000, 100
 
 
-def symbols(streams: int, steps: int, config: Config, count: int, density: float, shuffled: bool) -> torch.Tensor:
-    """Steps through `count` fixed patterns, in a cycle or at random."""
-    patterns = torch.rand(count, config.input_bits, generator=torch.Generator().manual_seed(0)) < density
-    order = torch.randint(count, (streams, steps)) if shuffled else torch.arange(steps).expand(streams, -1) % count
-    return patterns.cuda()[order.cuda()]
+def patterns(config: Config, count: int, density: float) -> torch.Tensor:
+    return (torch.rand(count, config.input_bits, generator=torch.Generator().manual_seed(0)) < density).cuda()
+
+
+def cycle(streams: int, steps: int, config: Config, density: float) -> torch.Tensor:
+    return patterns(config, 64, density)[torch.arange(steps, device="cuda").expand(streams, -1) % 64]
+
+
+def laps(config: Config, strides: Sequence[int]) -> torch.Tensor:
+    """One stream that visits every pattern once for each stride. Their count is prime, so no transition repeats."""
+    order = torch.tensor(strides)[:, None] * torch.arange(LAP) % LAP
+    return patterns(config, LAP, 0.1)[order.view(1, -1)]
 
 
 def timed(model: HTM, bits: torch.Tensor) -> float:
@@ -67,7 +76,7 @@ def segments(model: HTM) -> tuple[int, int]:
 
 def wide() -> Table:
     config = Config(16_384, max_segments=16_384)
-    rows = compare_forms(HTM(config, 8, range(8), "cuda"), symbols(8, 2048, config, 64, 0.02, shuffled=False))
+    rows = compare_forms(HTM(config, 8, range(8), "cuda"), cycle(8, 2048, config, 0.02))
     assert not any(row["evictions"] for row in rows)
     return Table(
         "8 streams, 2,048 steps, 16,384 input bits", rows, "A cycle of 64 patterns, with 2% of the bits active."
@@ -76,28 +85,27 @@ def wide() -> Table:
 
 def deep() -> Table:
     config = Config(454, max_segments=400_000)
-    model = HTM(config, device="cuda")
-    for _ in range(100):
-        if segments(model)[0] < LIVE_SEGMENTS:
-            model(symbols(1, 500, config, 200, 0.1, shuffled=True))
-    bits, probe, matching = symbols(1, 2000, config, 200, 0.1, shuffled=True), model.select([0]), []
+    model, strides = HTM(config, device="cuda"), iter(range(1, LAP))
+    while (live := segments(model)[0]) < LIVE_SEGMENTS:
+        model(laps(config, [next(strides)]))
+    bits, probe, matching = laps(config, [next(strides) for _ in range(5)]), model.select([0]), []
     for step in bits.split(1, 1):
         matching.append(segments(probe)[1])
         probe(step)
-    live = segments(model)[0]
-    assert live >= LIVE_SEGMENTS and statistics.mean(matching) >= 100
+    assert min(matching) >= 100
     note = (
-        f"200 patterns in random order, without punishment. {live:,} segments are live at the start. A step matches"
-        f" {statistics.mean(matching):,.0f} of them on average, and at least {min(matching):,}."
+        f"{LAP} patterns, in an order in which every transition is new, without punishment. {live:,} segments are live"
+        f" at the start and {segments(probe)[0]:,} at the end. A step matches {statistics.mean(matching):,.0f} of them"
+        f" on average, and at least {min(matching):,}."
     )
-    return Table("One stream with 300,000 segments, 2,000 steps", compare_forms(model, bits), note)
+    return Table(f"One stream with 300,000 segments, {len(matching):,} steps", compare_forms(model, bits), note)
 
 
 def growth() -> Table:
     config, rows = Config(454), []
 
     def seconds(streams: int, steps: int) -> float:
-        bits = symbols(streams, steps, config, 64, 0.1, shuffled=False)
+        bits = cycle(streams, steps, config, 0.1)
         return on_copies(HTM(config, streams, range(streams), "cuda"), bits)[0]
 
     for base, larger in (((13, 1000), (130, 1000)), ((264, 1000), (2640, 1000)), ((264, 1000), (264, 10_000))):
