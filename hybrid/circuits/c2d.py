@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from hybrid.circuits.graph import TRUE, Graph
-from hybrid.circuits.text import Line, Refusal, integers, unexpected
-from hybrid.weights.arguments import MAX_COUNT
+from hybrid.circuits.text import Line, Refusal, check_declared_variables, integers, unexpected
 
 
 def read_c2d(lines: Iterator[Line], num_vars: int | None, path: Path) -> tuple[Graph, int]:
@@ -15,10 +14,7 @@ def read_c2d(lines: Iterator[Line], num_vars: int | None, path: Path) -> tuple[G
     if len(header) != 3:
         raise unexpected(line, words, "'nnf nodes edges vars'")
     declared = header[2]  # compilers get the other two counts wrong
-    if not 0 <= declared <= MAX_COUNT:
-        raise Refusal(line, f"the variable count must be from 0 to {MAX_COUNT}, not {declared}")
-    if num_vars is not None and num_vars < declared:
-        raise Refusal(line, f"the header declares {declared} variables, but num_vars is {num_vars}")
+    check_declared_variables(line, declared, num_vars)
     graph = Graph(declared)
     nodes: list[int] = []
     for line, words in lines:

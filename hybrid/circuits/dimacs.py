@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid.circuits.text import Line, Refusal, integers, unexpected
+from hybrid.circuits.text import Line, Refusal, check_declared_variables, integers, unexpected
 from hybrid.circuits.weight_lines import WeightLines
-from hybrid.weights.arguments import MAX_COUNT
 
 _PROJECTED_TASKS = (b"pmc", b"pwmc", b"wpmc")
 
@@ -22,10 +21,7 @@ def read_cnf(header: Line, lines: Iterator[Line], weights: WeightLines, num_vars
     if words[:2] != [b"p", b"cnf"] or len(words) != 4:
         raise unexpected(line, words, "'p cnf variables clauses'")
     declared, promised = integers(line, words, 2)
-    if not 0 <= declared <= MAX_COUNT:
-        raise Refusal(line, f"the variable count must be from 0 to {MAX_COUNT}, not {declared}")
-    if num_vars is not None and num_vars < declared:
-        raise Refusal(line, f"the header declares {declared} variables, but num_vars is {num_vars}")
+    check_declared_variables(line, declared, num_vars)
     clauses: list[list[int]] = []
     clause: list[int] = []
     for line, words in lines:

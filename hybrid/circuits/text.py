@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from hybrid.weights.arguments import MAX_COUNT
+
 MAX_BYTES = 2**28
 
 _COMMENT = ord("c")
@@ -83,3 +85,10 @@ def integers(line: int, words: list[bytes], start: int = 1) -> list[int]:
         return list(map(int, words[start:]))
     except ValueError:
         raise unexpected(line, words, "integers") from None
+
+
+def check_declared_variables(line: int, declared: int, num_vars: int | None) -> None:
+    if not 0 <= declared <= MAX_COUNT:
+        raise Refusal(line, f"the variable count must be from 0 to {MAX_COUNT}, not {declared}")
+    if num_vars is not None and num_vars < declared:
+        raise Refusal(line, f"the header declares {declared} variables, but num_vars is {num_vars}")
