@@ -11,7 +11,7 @@ import torch
 
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 _forward_gradients_enabled = torch._C._is_fwd_grad_enabled
-_backward_pass_id = torch._C._current_graph_task_id
+current_backward = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 _TORCH_CHECKPOINT = "torch.utils.checkpoint"
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 class _Replaying(threading.local):
     results: Iterator[Any] | None = None
+    outer_hooks = 0  # how many were in force when it began
 
 
 _replaying = _Replaying()
@@ -33,71 +34,83 @@ def may_be_recording() -> bool:
 
 
 def wrap_open_recomputations(wrapper: Callable[..., Any]) -> None:
-    """Checkpoints on the call stack will recompute as `wrapper(function, *args)`. The first wrapper stays."""
+    """Open checkpoints will recompute as `wrapper(function, *args)`. The first wrapper stays."""
     for owner, attribute in _open_checkpoints():
         if not hasattr(owner, "wrapped_by_hybrid"):
             owner.wrapped_by_hybrid = True
             setattr(owner, attribute, functools.partial(wrapper, getattr(owner, attribute)))
 
 
-def refuse_recomputation(name: str, remedy: str) -> None:
-    """For a stateful module. Only a recomputation runs a forward pass within a backward one."""
-    if not torch.compiler.is_dynamo_compiling() and _backward_pass_id() != -1:
-        raise RuntimeError(
-            f"{name} is being recomputed in a backward pass, from a state that its first run has changed, so the"
-            f" gradients would be wrong: {remedy}"
-        )
-
-
 def once(function: Callable[[], T], name: str) -> T:
     """`function()`, for one with side effects: a checkpoint's recomputation gets the first result again."""
     result: Any
-    if _replaying.results is None:
-        refuse_recomputation(name, "use torch.utils.checkpoint, or call it outside the code that is recomputed")
+    if _replaying.results is not None:
+        if (result := next(_replaying.results, None)) is None:
+            raise RuntimeError(f"a checkpoint's recomputation called {name} more often than its forward pass did")
+    elif current_backward() != -1:
+        raise RuntimeError(
+            f"{name} cannot run in a backward pass, except under torch's own checkpoints: recomputed from its new"
+            " state, it would give wrong gradients. Call it outside the code that is recomputed"
+        )
+    else:
         result = function()
-    elif (result := next(_replaying.results, None)) is None:
-        raise RuntimeError(f"a checkpoint's recomputation called {name} more often than its forward pass did")
+    for results in _recorded_results():
+        results.append(result)
+    return result
+
+
+def forbid_recomputation(name: str, remedy: str) -> None:
+    """Raises when a checkpoint comes to recompute the call that is now being made."""
+    if _replaying.results is not None:
+        raise RuntimeError(f"a checkpoint would run {name} again from its new state, for wrong gradients: {remedy}")
+    _recorded_results()
+
+
+def _recorded_results() -> list[list[Any]]:
+    """A list for each open checkpoint, which its recomputation will replay."""
+    found = []
     for owner, attribute in _open_checkpoints() if may_be_recording() else ():
         if not hasattr(owner, "results_for_hybrid"):
             owner.results_for_hybrid = []
             setattr(owner, attribute, functools.partial(_replay, owner.results_for_hybrid, getattr(owner, attribute)))
-        owner.results_for_hybrid.append(result)
-    return result
+        found.append(owner.results_for_hybrid)
+    return found
 
 
 def _replay(results: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    outer, _replaying.results = _replaying.results, iter(results)
+    outer = _replaying.results, _replaying.outer_hooks
+    _replaying.results, _replaying.outer_hooks = iter(results), len(_packing_hooks())
     try:
         return function(*args, **kwargs)
     finally:
-        _replaying.results = outer
+        _replaying.results, _replaying.outer_hooks = outer
 
 
 def _open_checkpoints() -> Iterator[tuple[Any, str]]:
-    """Each checkpoint that is being recorded, as an object and the name of the function that it will recompute with."""
-    if innermost := _saving_checkpoint():  # torch.distributed's composable one is not on the stack
-        yield innermost, "recompute_fn"
+    """Each checkpoint that is being recorded, as an object and the name of the function that it will recompute with.
+
+    Those outside a replay are left out: they have recorded this call already.
+    """
+    for hook in _packing_hooks()[_replaying.outer_hooks :]:
+        if getattr(hook, "__module__", None) == _TORCH_CHECKPOINT:
+            held = (cell.cell_contents for cell in hook.__closure__ or ())
+            yield from ((record, "recompute_fn") for record in held if hasattr(record, "recompute_fn"))
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not _replay.__code__:  # those further out have recorded this call already
-        found = frame.f_globals.get("__name__") == _TORCH_CHECKPOINT and _recomputation(frame)
-        if found and found[0] is not innermost:
-            yield found
+    while frame and frame.f_code is not _replay.__code__:
+        reentrant = frame.f_code.co_name == "forward" and frame.f_globals.get("__name__") == _TORCH_CHECKPOINT
+        if reentrant and hasattr(context := frame.f_locals.get("ctx"), "run_function"):
+            yield context, "run_function"
         frame = frame.f_back
 
 
-def _saving_checkpoint() -> Any:
-    """The record of the checkpoint whose hook now takes the saved tensors, if one does."""
-    hooks = _saved_tensor_hooks(False)
-    if hooks is None or getattr(hooks[0], "__module__", None) != _TORCH_CHECKPOINT:
-        return None
-    held = (cell.cell_contents for cell in hooks[0].__closure__ or ())
-    return next((each for each in held if hasattr(each, "recompute_fn")), None)
-
-
-def _recomputation(frame: FrameType) -> tuple[Any, str] | None:
-    if frame.f_code.co_name == "forward":
-        context = frame.f_locals.get("ctx")
-        return (context, "run_function") if hasattr(context, "run_function") else None
-    generator = getattr(frame.f_locals.get("gen"), "gi_frame", None)
-    record = generator and generator.f_locals.get("new_frame")
-    return (record, "recompute_fn") if hasattr(record, "recompute_fn") else None
+def _packing_hooks() -> list[Any]:
+    """Outermost first. torch shows only the top of their stack, so this takes it apart and puts it back."""
+    pairs: list[Any] = []
+    try:
+        while (pair := _saved_tensor_hooks(False)) is not None:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            pairs.insert(0, pair)
+    finally:
+        for pair in pairs:
+            torch._C._autograd._push_saved_tensors_default_hooks(*pair)
+    return [pack for pack, _ in pairs]

@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import torch
 
 from hybrid import checkpointing
+from hybrid.checkpointing import current_backward
 from hybrid.registry import BACKENDS
 
 VARIABLE = "HYBRID_BACKEND"
 op_names: set[str] = set()
-
-_current_backward = torch._C._current_graph_task_id
 
 
 class Request(NamedTuple):
@@ -68,7 +67,7 @@ class use:
         state.outer = (*state.outer, (outer, backward))
         if not torch.compiler.is_compiling():
             outer = current()
-            state.backward = _current_backward()
+            state.backward = current_backward()
         state.choice = outer + "," + self._choice if outer else self._choice
 
     def __exit__(self, *exception: object) -> None:
@@ -79,7 +78,7 @@ class use:
 def current() -> str:
     """This thread's choice. Checkpoints that are being recorded will recompute under it."""
     # A block around backward() does not reach into it: on a GPU, autograd's own thread would not see it either.
-    choice = state.choice if state.backward == _current_backward() else ""
+    choice = state.choice if state.backward == current_backward() else ""
     if checkpointing.may_be_recording() and not choice.startswith("~"):
         checkpointing.wrap_open_recomputations(functools.partial(call_under, choice))
     return choice
@@ -87,7 +86,7 @@ def current() -> str:
 
 def call_under(choice: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = state.choice, state.backward
-    state.choice, state.backward = choice, _current_backward()
+    state.choice, state.backward = choice, current_backward()
     try:
         return function(*args, **kwargs)
     finally:

@@ -54,8 +54,8 @@ def as_seconds(times: Any) -> torch.Tensor:
     sizes = seconds.nan_to_num(0, 0, 0).abs()
     if (sizes > _LAST_SECOND).any():
         raise ValueError("timestamps lie beyond the year 9999: give seconds since 1970, not milli- or nanoseconds")
-    if times.dtype in (torch.float32, np.float32) and (sizes > 2**24).any():
-        raise ValueError("timestamps are float32, which rounds today's to two minutes: give them as int64 or float64")
+    if times.dtype in (torch.float32, torch.bfloat16, np.float32) and (sizes > 2**24).any():
+        raise ValueError(f"{times.dtype} rounds such timestamps, today's by minutes: give them as int64 or float64")
     return seconds
 
 

@@ -116,7 +116,8 @@ class Model(torch.nn.Module):
         ops.tm_reset(self.state, self._workspace(), None, live, tuple(self._spec), False)
 
     def _step(self, *tensors: Tensor | None, learn: bool) -> None:
-        checkpointing.refuse_recomputation(self.kind, "use hybrid.nn.HTMLayer, or call it outside the checkpoint")
+        if (learn or self._memory) and not torch.compiler.is_compiling():  # a frozen pooler has no state that moves
+            checkpointing.forbid_recomputation(self.kind, "use hybrid.nn.HTMLayer, or call it outside the checkpoint")
         ops.htm_fused_step(self.state, self._workspace(), *tensors, tuple(self._spec), learn)
 
     def _run(
@@ -199,6 +200,15 @@ class Model(torch.nn.Module):
     def get_extra_state(self) -> Tensor:
         """Beside parameters and buffers, this is the one entry that torch.distributed.checkpoint knows."""
         return self.state.detach()
+
+    @property
+    def _extra_state(self) -> Tensor:
+        """torch.func.functional_call takes the entries of a state dict for attributes."""
+        return self.state
+
+    @_extra_state.setter
+    def _extra_state(self, state: Tensor) -> None:
+        self.state = state
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
         key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else "_extra_state"), args

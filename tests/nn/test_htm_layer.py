@@ -4,11 +4,12 @@ import functools
 import pytest
 import torch
 from torch.distributed import _composable
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper, offload_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
 from examples import htm_features
-from hybrid.htm import HTM
+from hybrid.htm import HTM, SpatialPooler
 from hybrid.nn import HTMLayer
 from tests.htm.cases import SMALL, assert_same_state, changed, fields, sequences
 
@@ -118,11 +119,40 @@ def test_checkpointing_learns_once(wrap, device):
     assert_same_state(ours.layer.htm, plain.layer.htm)
 
 
-def test_the_composable_checkpoint_learns_once(device):
-    ours = Network(device)
+class TwoLayers(torch.nn.Module):
+    def __init__(self, device):
+        super().__init__()
+        self.first, self.layer = Network(device), HTMLayer(SMALL, 3, device=device)
+        self.embedding = self.first.embedding
+
+    def forward(self, x, bits):
+        return self.first(x, bits).sin() + self.layer(bits.flip(1)).anomaly[..., None]
+
+
+@pytest.mark.parametrize("inner", [lambda module: module, _composable.checkpoint, checkpoint_wrapper, offload_wrapper])
+def test_the_composable_checkpoint_learns_once(inner, device):
+    ours = TwoLayers(device)
     plain = copy.deepcopy(ours)
+    ours.first = inner(ours.first)
     torch.testing.assert_close(train(_composable.checkpoint(ours), ours, device), train(plain, plain, device))
+    assert_same_state(ours.first.layer.htm, plain.first.layer.htm)
     assert_same_state(ours.layer.htm, plain.layer.htm)
+
+
+def test_a_frozen_pooler_may_be_recomputed_and_a_model_may_watch_gradients(device):
+    pooler, watcher, bits = SpatialPooler(SMALL, 3, device=device), HTM(SMALL, 3, device=device), batch(device)
+    x, seen = torch.ones((), device=device, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(watcher(bits)))
+    checkpoint(lambda x: x * pooler(bits, learn=False), x, use_reentrant=False).sum().backward()
+    assert x.grad == pooler(bits, learn=False).sum() and len(seen) == 1
+
+
+def test_functional_call_runs_on_the_given_state(device):
+    layer, bits = HTMLayer(SMALL, 3, device=device), batch(device)
+    other, before = HTMLayer(SMALL, 3, seed=5, device=device), layer.htm.state.clone()
+    expected = copy.deepcopy(other)(bits)
+    torch.testing.assert_close(torch.func.functional_call(layer, other.state_dict(), bits), expected, rtol=0, atol=0)
+    assert torch.equal(layer.htm.state, before)
 
 
 def test_a_recomputation_that_cannot_be_replayed_raises_and_changes_nothing(device):
@@ -131,7 +161,7 @@ def test_a_recomputation_that_cannot_be_replayed_raises_and_changes_nothing(devi
     by_hand = x * layer(bits).anomaly
     by_hand.register_hook(lambda grad: grad * layer(bits).anomaly)
     before = layer.htm.state.clone()
-    for output, message in ((by_the_model, "use hybrid.nn.HTMLayer"), (by_hand, "HTMLayer is being recomputed")):
+    for output, message in ((by_the_model, "use hybrid.nn.HTMLayer"), (by_hand, "HTMLayer cannot run in a back")):
         with pytest.raises(RuntimeError, match=message):
             output.sum().backward()
     assert torch.equal(layer.htm.state, before)
