@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from bench.cuda_measures import release_memory
 from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
@@ -32,7 +33,7 @@ def main() -> None:
         page = markdown(name, module.__doc__, module.run(*folders), " --data DATA" if name in WITH_DATA else "")
         (options.out / f"{name}.md").write_text(page)
         print(page, flush=True)
-        torch.cuda.empty_cache()
+        release_memory()
 
 
 if __name__ == "__main__":

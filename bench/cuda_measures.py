@@ -1,6 +1,7 @@
-"""Measures that need a GPU: capture in a CUDA graph, and peak memory."""
+"""Measures that need a GPU: capture in a CUDA graph, and memory."""
 
 import gc
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,6 +20,13 @@ def capture(function: Callable[[], Results]) -> tuple[Callable[[], object], Resu
             results = function()
     torch.cuda.synchronize()
     return graph.replay, results
+
+
+def release_memory() -> None:
+    """Gives torch's cached memory back. For a moment after that the GPU's memory is slower, so this waits."""
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    time.sleep(0.3)
 
 
 def peak_bytes(function: Callable[[], object]) -> int:

@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 import hybrid
+from bench.cuda_measures import release_memory
 from bench.peers import case
 from bench.report import Table
 from hybrid.inspection import relative_error
@@ -85,15 +86,14 @@ def measure(points: list[tuple], turn, everyone) -> dict:
     try:
         for point in points:
             ready, moved = prepare(point) if point else ({}, ())
-            torch.cuda.synchronize()
-            torch.cuda.empty_cache()
+            release_memory()
             everyone.wait()
             timer = wall_ms if point == SMALL else device_ms
             with turn, hybrid.use("triton"):
                 times = {name: [timer(call) for call in calls[point in SWEEP :]] for name, calls in ready.items()}
                 found[point] = times, moved
                 del ready
-                torch.cuda.empty_cache()
+                release_memory()
             everyone.wait()
     except BaseException:
         everyone.abort()
