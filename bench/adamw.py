@@ -9,8 +9,8 @@ import torch
 
 import hybrid
 from bench.report import Table
+from hybrid.measure.timing import copy_rate, device_ms, wall_ms
 from hybrid.optim import AdamW
-from hybrid.timing import copy_rate, device_ms, wall_ms
 
 _LLAMA_LAYER = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 3, (2048,), (2048,)]
 MODELS = {

@@ -14,8 +14,8 @@ from torch.nn.functional import logsigmoid
 
 import hybrid
 from hybrid.circuits import Circuit
-from hybrid.inspection import relative_error
-from hybrid.messages import summary
+from hybrid.measure.inspection import relative_error
+from hybrid.runtime.messages import summary
 
 TOLERANCES = {torch.float32: 1e-3, torch.float64: 1e-9}
 

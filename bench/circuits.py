@@ -22,7 +22,7 @@ from bench.circuit_steps import Cell, Results, Step, Weights, attempt
 from bench.cuda_measures import capture, peak_bytes
 from bench.report import Table, announced
 from hybrid.circuits import Circuit
-from hybrid.timing import device_ms, wall_ms
+from hybrid.measure.timing import device_ms, wall_ms
 
 LARGEST = "rand3_v60_c30.sdd"
 CIRCUITS = ["sudoku4.sdd", "rand3_v45_c22.sdd", LARGEST, "rand3_v40_c80.d4.nnf", "bn_alarm.d4.nnf", "hmm50.sdd"]

@@ -10,7 +10,8 @@ from unittest import mock
 
 import hybrid
 from bench.report import Table, announced
-from hybrid import reports, tuning_file, tuning_sweep
+from hybrid.core import tuning_file
+from hybrid.measure import benchmark, tuning_sweep
 
 WITHIN = 1.10
 TARGET_PERCENT = 95
@@ -18,7 +19,7 @@ TARGET_PERCENT = 95
 
 def measure() -> Iterator[dict]:
     for case in tuning_sweep.cases([], [], [], backward=False):
-        args = case.arguments(reports.default_device())
+        args = case.arguments(benchmark.default_device())
         named = dict(zip(case.op.parameters, args, strict=True))
         times = {label: row.ms for label, row in hybrid.compare(case.op, **named).items() if not row.skipped}
         if len(times) > 1:

@@ -14,7 +14,7 @@ import torch
 import hybrid
 from bench.host_time import host_us
 from bench.report import Table
-from hybrid import timing
+from hybrid.measure import timing
 
 CACHES = ("CUDA_CACHE_PATH", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
 PROCESSES, ROUNDS = 3, 31

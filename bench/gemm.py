@@ -12,10 +12,10 @@ import torch
 import hybrid
 from bench.report import Table
 from hybrid import ops
-from hybrid.inspection import relative_error
-from hybrid.layout import dtype_name
-from hybrid.samples import Make
-from hybrid.timing import device_ms
+from hybrid.core.samples import Make
+from hybrid.measure.inspection import relative_error
+from hybrid.measure.timing import device_ms
+from hybrid.runtime.strides import dtype_name
 
 # (batch, m, k, n, whether b is transposed)
 CASES = [

@@ -12,8 +12,8 @@ import torch
 import hybrid
 from bench.nab_scoring import Series, read_corpus
 from bench.report import Table
+from hybrid.anomaly.presets import PRESETS
 from hybrid.htm import HTM, DateEncoder, JoinedEncoder, RandomScalarEncoder
-from hybrid.htm.presets import PRESETS
 
 CONFIG = PRESETS["default"].config
 STREAMS, STEPS = 1024, 4000

@@ -16,8 +16,8 @@ import hybrid
 from bench.cuda_measures import release_memory
 from bench.peers import case
 from bench.report import Table
-from hybrid.inspection import relative_error
-from hybrid.timing import copy_rate, device_ms, wall_ms
+from hybrid.measure.inspection import relative_error
+from hybrid.measure.timing import copy_rate, device_ms, wall_ms
 
 SHAPES = [
     ("rms_norm", 32768, 4096),

@@ -16,8 +16,8 @@ import hybrid
 from bench.cuda_measures import peak_bytes
 from bench.report import Table
 from hybrid import ops
-from hybrid.inspection import relative_error
-from hybrid.samples import Make
+from hybrid.core.samples import Make
+from hybrid.measure.inspection import relative_error
 
 ROUNDS, CALLS = 5, 3
 

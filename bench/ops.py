@@ -11,10 +11,10 @@ import torch
 import hybrid
 from bench.report import Table
 from hybrid import ops
-from hybrid.inspection import measure_error
-from hybrid.op import Op
-from hybrid.samples import Make, total_bytes
-from hybrid.timing import copy_rate, device_ms
+from hybrid.core.op import Op
+from hybrid.core.samples import Make, total_bytes
+from hybrid.measure.inspection import measure_error
+from hybrid.measure.timing import copy_rate, device_ms
 
 GIB = 1 << 30
 

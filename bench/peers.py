@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from liger_kernel.transformers import functional as liger
 
 from hybrid import ops
-from hybrid.samples import Make
+from hybrid.core.samples import Make
 
 
 class Case(NamedTuple):

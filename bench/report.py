@@ -3,7 +3,7 @@
 import sys
 from typing import Any, NamedTuple, TypeVar
 
-from hybrid import reports
+from hybrid.cli import reports
 
 Result = TypeVar("Result")
 

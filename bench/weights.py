@@ -12,7 +12,7 @@ import torch
 import hybrid
 from bench.report import Table
 from hybrid import weights
-from hybrid.timing import wall_ms
+from hybrid.measure.timing import wall_ms
 
 NUM_VARS = 1 << 24
 OBSERVED = NUM_VARS // 16

@@ -1,16 +1,20 @@
 """GPU kernels for PyTorch in Triton and PTX, behind one dispatcher."""
 
-from hybrid import circuits, emit, htm, nn, ops, optim, ptx, registry, weights
-from hybrid.choice import use
-from hybrid.dispatch import BackendNotSupported
-from hybrid.emit.elementwise import elementwise
-from hybrid.inspection import compare, explain
-from hybrid.nn.patching import patch
-from hybrid.op import define_op
-from hybrid.registry import KernelId, KernelNotFound
-from hybrid.tuning import tune
+from hybrid import circuits, emit, htm, moved, nn, ops, optim, ptx, weights
+from hybrid.core import registry
+from hybrid.core.choice import use
+from hybrid.core.dispatch import BackendNotSupported
+from hybrid.core.op import define_op
+from hybrid.core.recording import record
+from hybrid.core.registry import KernelId, KernelNotFound
+from hybrid.fusion.elementwise import elementwise
+from hybrid.measure.inspection import compare, explain
+from hybrid.measure.tuning import tune
+from hybrid.models.patching import patch
+from hybrid.runtime.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
+moved.install()
 
 __all__ = [
     "BackendNotSupported",
@@ -28,6 +32,7 @@ __all__ = [
     "optim",
     "patch",
     "ptx",
+    "record",
     "registry",
     "tune",
     "use",

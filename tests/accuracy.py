@@ -2,7 +2,7 @@
 
 import torch
 
-from hybrid.inspection import relative_error
+from hybrid.measure.inspection import relative_error
 
 
 def widened(value):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.circuits.evaluation import arguments, evaluate, refusing_gradient
 from hybrid.circuits.layout import Layout
-from hybrid.circuits.reference import is_bad_weight
-from hybrid.devices import start_reading
-from hybrid.faults import DataError, should_validate
+from hybrid.circuits.queries.evaluation import arguments, evaluate, refusing_gradient
+from hybrid.circuits.queries.reference import is_bad_weight
+from hybrid.runtime.devices import start_reading
+from hybrid.runtime.faults import DataError, should_validate
 from hybrid.weights.arguments import Data, as_tensor, check_tables
 from hybrid.weights.table import WeightTable
 

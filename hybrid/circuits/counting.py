@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from hybrid.circuits.circuit import Circuit
+from hybrid.circuits.formats.weight_lines import WIDE, unit_table
 from hybrid.circuits.loading import load, load_weights
-from hybrid.circuits.weight_lines import WIDE, unit_table
-from hybrid.devices import chosen_device
+from hybrid.runtime.devices import chosen_device
 from hybrid.weights.table import WeightTable
 
 DIGITS = 10

@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import NoReturn
 
 from hybrid.circuits.circuit import Circuit
-from hybrid.circuits.diagram import Diagram, Operator
+from hybrid.circuits.compiling.diagram import Diagram, Operator
 from hybrid.circuits.graph import FALSE, TRUE, Graph
 from hybrid.circuits.layout import lay_out
 from hybrid.circuits.text import CircuitError, Refusal

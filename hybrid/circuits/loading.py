@@ -5,17 +5,17 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from hybrid.circuits.c2d import read_c2d
 from hybrid.circuits.circuit import Circuit
-from hybrid.circuits.compiling import compile_cnf
-from hybrid.circuits.d4 import NODE_KINDS, read_d4
+from hybrid.circuits.compiling.cnf import compile_cnf
 from hybrid.circuits.determinism import refute_determinism
-from hybrid.circuits.dimacs import read_cnf, read_comments, read_weights
+from hybrid.circuits.formats.c2d import read_c2d
+from hybrid.circuits.formats.d4 import NODE_KINDS, read_d4
+from hybrid.circuits.formats.dimacs import read_cnf, read_comments, read_weights
+from hybrid.circuits.formats.sdd import read_sdd
+from hybrid.circuits.formats.weight_lines import WeightLines
 from hybrid.circuits.graph import Graph
 from hybrid.circuits.layout import lay_out
-from hybrid.circuits.sdd import read_sdd
 from hybrid.circuits.text import CircuitError, Line, content_lines, naming, read_text, unexpected
-from hybrid.circuits.weight_lines import WeightLines
 from hybrid.weights.arguments import as_count
 from hybrid.weights.table import WeightTable
 

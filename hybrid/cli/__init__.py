@@ -8,12 +8,12 @@ from typing import Annotated, NoReturn
 
 import typer
 
-import hybrid
 from hybrid.cli import bench, check, count, demo, detect, info, listing, tune
 from hybrid.cli.literals import LiteralsCommand
-from hybrid.dispatch import BackendNotSupported
+from hybrid.core.dispatch import BackendNotSupported
+from hybrid.core.registry import KernelNotFound
 from hybrid.ptx import DriverError, PtxError
-from hybrid.registry import KernelNotFound
+from hybrid.runtime.version import VERSION
 
 app = typer.Typer(
     help="GPU kernels for PyTorch in Triton and PTX.",
@@ -34,7 +34,7 @@ app.command("count", cls=LiteralsCommand)(count.count)
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"hybrid {hybrid.__version__}")
+        print(f"hybrid {VERSION}")
         raise typer.Exit
 
 
@@ -51,7 +51,7 @@ _BAD_INPUT = (ValueError, OSError, KernelNotFound, BackendNotSupported, PtxError
 def main(arguments: list[str] | None = None) -> None:
     with _one_line_on_bad_input():
         if (sys.argv[1:] if arguments is None else arguments)[:1] == ["detect"]:
-            from hybrid.series.ranks import under_torchrun  # loads pandas
+            from hybrid.anomaly.files.ranks import under_torchrun  # loads pandas
 
             if under_torchrun():
                 _run_on_ranks(arguments)
@@ -60,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 def _run_on_ranks(arguments: list[str] | None) -> NoReturn:
     """Only rank 0 reads the arguments, so help and errors are printed once."""
-    from hybrid.series.ranks import Ranks
+    from hybrid.anomaly.files.ranks import Ranks
 
     ranks = Ranks()
     if ranks.rank:

@@ -2,8 +2,8 @@ from typing import Annotated
 
 import typer
 
-from hybrid import reports
 from hybrid.cli.output import JsonFlag, show, track
+from hybrid.measure import benchmark
 
 
 def bench(
@@ -13,5 +13,5 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Time each backend of each op, and measure its error."""
-    chosen = reports.benchmarked_ops(ops or [])
-    show([row for op in track(chosen, "timing") for row in reports.benchmark(op, dtype, mib)], as_json)
+    chosen = benchmark.benchmarked_ops(ops or [])
+    show([row for op in track(chosen, "timing") for row in benchmark.benchmark(op, dtype, mib)], as_json)

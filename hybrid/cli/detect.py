@@ -39,7 +39,7 @@ def detect(
     as_json: JsonFlag = False,
 ) -> None:
     """Score each row of CSV time series for anomalies, and list the strongest."""
-    from hybrid import series as detection  # loads pandas, which the other commands do without
+    from hybrid.anomaly import files as detection  # loads pandas, which the other commands do without
 
     if time and no_time:
         raise ValueError("give --time or --no-time, not both")

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from hybrid import reports
+from hybrid.cli import reports
 from hybrid.cli.output import JsonFlag, show
 
 

@@ -3,8 +3,9 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from hybrid import reports, tuning_file, tuning_sweep
 from hybrid.cli.output import JsonFlag, print_json, show, track
+from hybrid.core import tuning_file
+from hybrid.measure import benchmark, tuning_sweep
 
 
 def tune(
@@ -31,7 +32,7 @@ def tune(
     else:
         cases, device = (
             list(tuning_sweep.cases(ops or [], dtype or [], mib or [], not forward_only)),
-            reports.default_device(),
+            benchmark.default_device(),
         )
         path = tuning_sweep.prepare(cases, device)
         rows = [row for case in track(cases, "tuning") for row in tuning_sweep.run(case, device)]

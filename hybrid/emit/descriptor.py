@@ -10,7 +10,7 @@ import torch
 from hybrid.emit.bindings import INDEX_BITS, Binding
 from hybrid.emit.types import INTEGERS, NUMBERS, STORABLE
 from hybrid.emit.values import EmitError, Step, Value, Variable, constant_of
-from hybrid.layout import dtype_name, round_up
+from hybrid.runtime.strides import dtype_name, round_up
 
 MOST_SHARED_BYTES = 48 * 1024
 MOST_BINDINGS = 255

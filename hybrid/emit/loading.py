@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from hybrid import registry
+from hybrid.core import registry
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.rendering import to_ptx
 from hybrid.emit.values import Value
-from hybrid.layout import Operand
 from hybrid.ptx import Kernel, driver, load
+from hybrid.runtime.strides import Operand
 
 THREADS = 256
 

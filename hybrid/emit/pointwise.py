@@ -10,7 +10,7 @@ from hybrid.emit.bindings import VECTOR_BYTES
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import THREADS, coordinates, is_aligned, offset
 from hybrid.emit.values import Value
-from hybrid.layout import Operand, ceil_div, fastest_first, fits_32_bits, walk
+from hybrid.runtime.strides import Operand, ceil_div, fastest_first, fits_32_bits, walk
 
 # From one element's inputs and the scalars, to its outputs.
 Formula = Callable[[list[Value], list[Value]], Sequence[Value]]

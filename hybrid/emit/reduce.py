@@ -12,7 +12,7 @@ from hybrid.emit.bindings import VECTOR_BYTES
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import THREADS, coordinates, is_aligned, offset
 from hybrid.emit.values import Value
-from hybrid.layout import (
+from hybrid.runtime.strides import (
     Operand,
     accumulator,
     allocator,

@@ -12,8 +12,8 @@ from hybrid.emit.bindings import Binding
 from hybrid.emit.descriptor import Descriptor, shared_bytes
 from hybrid.emit.types import FLOATS, REGISTERS, Register
 from hybrid.emit.values import EmitError, Step, Value
-from hybrid.layout import dtype_name
 from hybrid.ptx.targets import Target, lowest_version, version_text
+from hybrid.runtime.strides import dtype_name
 
 # {t} is the first operand's type, {b} its bits, and {rn} the rounding of a float. Naming that stops ptxas from fusing
 # a multiplication with an addition, so every GPU gives the same bits.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from hybrid.emit.types import FLOATS, INTEGERS, NARROW, NUMBERS, REGISTERS, SIGNED, STORABLE, widened
-from hybrid.layout import dtype_name
+from hybrid.runtime.strides import dtype_name
 
 if TYPE_CHECKING:
     from hybrid.emit.descriptor import Descriptor

@@ -1,13 +1,13 @@
 """Hierarchical Temporal Memory for many streams at once. docs/htm.md is the manual."""
 
-from hybrid.faults import DataError
 from hybrid.htm import encoders, ops
 from hybrid.htm.checkpoint import CheckpointError
 from hybrid.htm.config import Config
-from hybrid.htm.detector import AnomalyDetector, Detections
 from hybrid.htm.encoders import CategoryEncoder, DateEncoder, JoinedEncoder, RandomScalarEncoder, ScalarEncoder
 from hybrid.htm.modules import HTM, Output, SpatialPooler, TemporalMemory
+from hybrid.runtime.faults import DataError
 
+# hybrid/moved.py supplies AnomalyDetector and Detections.
 __all__ = [
     "HTM",
     "AnomalyDetector",

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.devices import is_capturing
-from hybrid.faults import DataError, should_validate
 from hybrid.htm.layout import Spec
+from hybrid.runtime.devices import is_capturing
+from hybrid.runtime.faults import DataError, should_validate
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 

@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from hybrid.htm.layout import PERMANENCE_ONE, PRIMES, Spec, state_layout, work_layout
-from hybrid.layout import round_up
 from hybrid.ptx import Kernel, driver
 from hybrid.ptx.driver import DeviceInfo
 from hybrid.ptx.shipped import shipped
+from hybrid.runtime.strides import round_up
 
 # (threads a block, blocks a multiprocessor). A stream alone wants many threads; many streams hide each other's waits.
 ALONE, CROWDED = (1024, 1), (512, 2)

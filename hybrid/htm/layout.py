@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from hybrid.layout import round_up
+from hybrid.runtime.strides import round_up
 
 PERMANENCE_ONE = 30_000  # the permanence 1.0
 BOOST_ONE = 1024

@@ -7,12 +7,12 @@ from typing import Any, ClassVar, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from hybrid import checkpointing
 from hybrid.htm import capacity, inputs, ops
 from hybrid.htm.config import Config
 from hybrid.htm.initial import initial_state
 from hybrid.htm.invariants import check_state
 from hybrid.htm.layout import Spec, state_layout, work_layout
+from hybrid.runtime import checkpointing
 
 Device = torch.device | str | int | None
 Integers = Tensor | Sequence[int]

@@ -10,11 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
-from hybrid import choice as choices
+from hybrid.core import choice as choices
+from hybrid.core.op import Op, define_op, ops_by_name
 from hybrid.htm import launches, reference, samples, staged, teams
 from hybrid.htm.layout import Spec
 from hybrid.htm.op_checks import check_fused_step, check_stage
-from hybrid.op import Op, define_op, ops_by_name
 
 
 def _declare_stage(name: str) -> Op:

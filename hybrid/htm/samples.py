@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid.core.samples import Make
 from hybrid.htm import reference
 from hybrid.htm.config import Config
 from hybrid.htm.initial import initial_state
 from hybrid.htm.layout import Spec, work_layout
-from hybrid.samples import Make
 
 _STREAMS, _STEPS = 2, 12
 CONFIG = Config(

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from hybrid.htm import launches
 from hybrid.htm.layout import Spec, state_layout
-from hybrid.layout import round_up
 from hybrid.ptx import driver
 from hybrid.ptx.driver import DeviceInfo
 from hybrid.ptx.shipped import shipped
+from hybrid.runtime.strides import round_up
 
 # The work that is worth a block of its own.
 POOLER_SYNAPSES = 2**21

@@ -13,8 +13,9 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from hybrid import ptx, registry
-from hybrid.dispatch import interpreting
+from hybrid import ptx
+from hybrid.core import registry
+from hybrid.core.dispatch import interpreting
 from hybrid.ptx import driver, source
 from hybrid.ptx.signature import declared_signature, entries
 

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 
-from hybrid.dispatch import interpreting
-from hybrid.layout import Strides, fits_32_bits
+from hybrid.core.dispatch import interpreting
+from hybrid.runtime.strides import Strides, fits_32_bits
 
 INTERPRETING = tl.constexpr(interpreting())
 INF = tl.constexpr(float("inf"))

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from hybrid.kernels.launch import Constants, Launch, prepare
 from hybrid.kernels.numeric import convert, index_type, offsets, store
-from hybrid.layout import Operand, Walk, ceil_div, ceil_power_of_2, fastest_first, walk
+from hybrid.runtime.strides import Operand, Walk, ceil_div, ceil_power_of_2, fastest_first, walk
 
 # (bytes of the widest operand a program, warps). Short programs keep the accesses of the whole GPU close together.
 STRAIGHT_TILE = (4096, 8)

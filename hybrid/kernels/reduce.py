@@ -12,7 +12,7 @@ from torch import Tensor
 from hybrid.kernels.launch import prepare
 from hybrid.kernels.numeric import compute_type, convert, index_type, offsets, store
 from hybrid.kernels.reducers import absorb, collapse, finish, nothing
-from hybrid.layout import (
+from hybrid.runtime.strides import (
     Operand,
     Walk,
     accumulator,

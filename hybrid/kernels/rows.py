@@ -21,7 +21,7 @@ from torch import Tensor
 
 from hybrid.kernels.launch import Constants, Example, Launch, prepare
 from hybrid.kernels.numeric import add_up, convert, index_type, offsets
-from hybrid.layout import Operand, ceil_div, ceil_power_of_2, fastest_first, walk
+from hybrid.runtime.strides import Operand, ceil_div, ceil_power_of_2, fastest_first, walk
 
 LAST_USE = tl.constexpr("evict_first")  # at a second visit, to leave the cache to the chunks still waiting
 VECTOR = tl.constexpr(8)  # elements that the middle of a row aligns to

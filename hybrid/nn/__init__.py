@@ -2,7 +2,7 @@
 
 from hybrid.nn.htm_layer import HTMLayer
 from hybrid.nn.modules import CrossEntropyLoss, LayerNorm, RMSNorm
-from hybrid.nn.patching import PatchReport, patch
 from hybrid.nn.semantic_loss import SemanticLoss
 
+# hybrid/moved.py supplies PatchReport and patch.
 __all__ = ["CrossEntropyLoss", "HTMLayer", "LayerNorm", "PatchReport", "RMSNorm", "SemanticLoss", "patch"]

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid import checkpointing
-from hybrid import choice as choices
+from hybrid.core import choice as choices
 from hybrid.htm import HTM, Config, inputs, ops
 from hybrid.htm.layout import Spec, work_layout
 from hybrid.htm.modules import Device, Integers
+from hybrid.runtime import checkpointing
 
 # torch.compile's error under `fullgraph` may show this name.
 _call_htm_layers_outside_compiled_checkpoints: list[None] = []

@@ -1,14 +1,14 @@
 """Tensor ops. Where torch has an op, ours has its name, signature, result and errors."""
 
-from hybrid.ops.assign import axpy, copy_, fill_
-from hybrid.ops.cross_entropy import cross_entropy
-from hybrid.ops.gemm import gemm
-from hybrid.ops.glu import geglu, swiglu
-from hybrid.ops.linear_cross_entropy import linear_cross_entropy
-from hybrid.ops.norms import add_rms_norm, layer_norm, rms_norm
-from hybrid.ops.reductions import amax, amin, argmax, logsumexp, mean, sum, var
-from hybrid.ops.rope import rope
-from hybrid.ops.softmax import log_softmax, softmax
+from hybrid.ops.assign.declarations import axpy, copy_, fill_
+from hybrid.ops.glus.declarations import geglu, swiglu
+from hybrid.ops.losses.cross_entropy import cross_entropy
+from hybrid.ops.losses.linear_cross_entropy import linear_cross_entropy
+from hybrid.ops.matmul.declarations import gemm
+from hybrid.ops.norms.declarations import add_rms_norm, layer_norm, rms_norm
+from hybrid.ops.reductions.declarations import amax, amin, argmax, logsumexp, mean, sum, var
+from hybrid.ops.rotary.declarations import rope
+from hybrid.ops.softmaxes.declarations import log_softmax, softmax
 
 __all__ = [
     "add_rms_norm",

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.op import FLOATS
-from hybrid.samples import Make
+from hybrid.core.op import FLOATS
+from hybrid.core.samples import Make
 
 Dims = int | Sequence[int] | None
 

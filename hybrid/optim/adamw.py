@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from hybrid.devices import is_capturing
 from hybrid.optim import shards
 from hybrid.optim.ops import adamw_, global_norm
 from hybrid.optim.repeated_call import RepeatedCall
+from hybrid.runtime import private
+from hybrid.runtime.devices import is_capturing
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
@@ -112,7 +113,7 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     # Tracing could not shorten these few launches, and would start again with each new learning rate.
-    @torch._disable_dynamo
+    @private.outside_compiled_code
     @torch.no_grad()
     def _update(self) -> None:
         batches = self._batches()
@@ -136,7 +137,7 @@ class AdamW(torch.optim.AdamW):
         for kind, args in calls:  # apart from the above, so that a refusal leaves no group updated
             self._updates[kind](*args)
             if kind.sharding:  # a DTensor counts its versions apart from its shard
-                torch._C._increment_version(batches[kind].params)
+                private.increment_versions(batches[kind].params)
         self.grad_norm = norm
 
     def _batches(self) -> dict[_Kind, _Batch]:

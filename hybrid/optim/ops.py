@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.dispatch import interpreting
-from hybrid.op import FLOATS, define_op
+from hybrid.core.dispatch import interpreting
+from hybrid.core.op import FLOATS, define_op
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -52,7 +52,7 @@ global_norm = define_op("global_norm", _global_norm, module="optim", check=_chec
 
 @global_norm.register("triton", supports=lambda grads, _: _can_list(grads=grads), entry="sum_squares", planned=True)
 def _plan_norm(grads: list[Tensor], grad_scale: Tensor | None) -> Callable[..., Tensor]:
-    from hybrid.kernels.adamw_norm import plan_norm
+    from hybrid.optim.norm_kernels import plan_norm
 
     return plan_norm(grads, grad_scale)
 
@@ -149,6 +149,6 @@ def _can_update(*args: Any) -> bool | str:
 
 @adamw_.register("triton", supports=_can_update, entry="adamw", planned=True)
 def _plan_update(*args: Any) -> Callable[..., None]:
-    from hybrid.kernels.adamw import plan_update
+    from hybrid.optim.update_kernels import plan_update
 
     return plan_update(*args)

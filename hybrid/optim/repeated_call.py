@@ -1,19 +1,15 @@
 """Calls an op on long lists of tensors, step after step."""
 
 import os
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from hybrid import choice as choices
-from hybrid import registry
-from hybrid.dispatch import make_plan
-from hybrid.op import Op
-
-_planned: weakref.WeakSet["RepeatedCall"] = weakref.WeakSet()
-registry.plan_cache_clearers["optim", "repeated calls"] = _planned.clear
+from hybrid.core import choice as choices
+from hybrid.core import plain_call, recording
+from hybrid.core.op import Op
+from hybrid.core.plans import PlanCache
+from hybrid.runtime import private
 
 
 class RepeatedCall:
@@ -24,13 +20,10 @@ class RepeatedCall:
     """
 
     def __init__(self, op: Op) -> None:
-        self._op = op
-        self._form: list[Any] = []
-        self._guard: Callable[..., bool]
-        self._run: Callable[..., Any]
+        self._op, self._plans = op, PlanCache((op.module, op.name), most=1)
 
     def __call__(self, *args: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack():
+        if private.under_dispatch_mode() or not private.tensor_guard:
             return self._op(*args)
         choice = choices.current()
         form: list[Any] = [choice, os.environ.get(choices.VARIABLE)]
@@ -42,15 +35,12 @@ class RepeatedCall:
             else:
                 tensors += [value] if isinstance(value, torch.Tensor) else []
                 form.append(value if type(value) is bool else type(value))
-        if not (self in _planned and form == self._form and self._guard(*tensors)):
-            plan = make_plan(self._op, args, choice)
-            if plan.backend == "torch":
-                return plan.run(*args)
-            self._guard = torch._C._dynamo.guards.TensorGuards(
-                *tensors,
-                dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],  # type: ignore[misc]
-                dynamic_dims_strides=[list(tensor.stride()) for tensor in tensors],  # type: ignore[misc]
-            ).check
-            self._form, self._run = form, plan.run
-            _planned.add(self)
-        return self._run(*args)
+        plan, guard = self._plans.get(key := tuple(form), (None, None))
+        if plan and guard(*tensors):
+            if recording.open_records:
+                recording.note(self._op.name, plan.label)
+            return plan.run(*args)
+        out, plan = plain_call.first_call(self._op, args, choice)
+        if plan.label != "torch":
+            self._plans.keep(key, (plan, private.tensor_guard(tensors)))
+        return out

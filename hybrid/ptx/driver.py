@@ -11,6 +11,7 @@ import torch
 
 from hybrid.ptx.options import JitOptions
 from hybrid.ptx.targets import Version, newest_version
+from hybrid.runtime import private
 
 # The head of a CUlaunchConfig: grid, block, dynamic shared bytes, stream. The launcher rewrites it for each launch.
 LAUNCH_HEAD = struct.Struct("<7I4xQ")
@@ -27,12 +28,17 @@ class DriverError(RuntimeError):
         self.name, self.log = name, log
 
 
+class CannotLaunch(ValueError):
+    """A kernel needs more than this device has. The dispatcher then tries the next one."""
+
+
 class DeviceInfo(NamedTuple):
     name: str
     arch: int  # 90 for sm_90
     multiprocessors: int
     max_shared: int  # bytes a block, static and dynamic together
     ptx_version: Version
+    l2_bytes: int
 
 
 class FunctionInfo(NamedTuple):
@@ -64,7 +70,7 @@ class Driver:
 
     @functools.cached_property
     def current_stream(self) -> Callable[[int], int]:
-        return torch._C._cuda_getCurrentRawStream
+        return private.current_stream
 
     def device_count(self) -> int:
         return torch.cuda.device_count() if torch.cuda.is_available() and not torch.version.hip else 0
@@ -107,6 +113,7 @@ class Driver:
             card.multi_processor_count,
             card.shared_memory_per_block_optin,  # type: ignore[attr-defined]  # missing from torch's stubs
             newest_version((cuda // 1000, cuda % 1000 // 10)),
+            card.L2_cache_size,
         )
 
     def load_module(self, device: int, image: bytes, options: JitOptions) -> tuple[int, str]:

@@ -7,16 +7,12 @@ everything else, and so every error, goes to `Entry.launch`.
 import functools
 import struct
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
+from hybrid.ptx.entry import MAX_GRID, Entry
 from hybrid.ptx.signature import Parameter
-
-if TYPE_CHECKING:
-    from hybrid.ptx.kernel import Entry
-
-MAX_GRID = (2**31 - 1, 65535, 65535)
+from hybrid.runtime.generated import execute
+from hybrid.runtime.tensors import LOW_ADDRESS, PLAIN_TENSORS
 
 _TEMPLATE = """
 def launch(grid, block, *args, shared=0, cluster=None, cooperative=False, device=None):
@@ -59,7 +55,7 @@ _ADDRESS = """
             if not {0}.is_contiguous():
                 raise Unusual
             {0} = address_of({0})
-            if not {0}:
+            if {0} < low_address:
                 raise Unusual
         elif {0} is None:
             {0} = 0
@@ -88,9 +84,7 @@ def build_prepared_launch(kinds: str) -> Callable[..., Callable[..., None]]:
     spelled = {"t": "address_of(a{}), ", "s": "a{}, ", "n": ""}
     names = ", ".join(f"a{index}" for index in range(len(kinds)))
     values = "".join(spelled[kind].format(index) for index, kind in enumerate(kinds))
-    scope: dict[str, Any] = {}
-    exec(_PREPARED.format(names=names, values=values), scope)
-    return scope["prepare"]
+    return execute(_PREPARED.format(names=names, values=values), "prepared launch", {})["prepare"]
 
 
 class _UnusualError(Exception):
@@ -106,7 +100,7 @@ def _check(name: str, parameter: Parameter) -> str:
     return _NUMBER.format(name, f"float and type({name}) is not int" if parameter.type[0] == "f" else "int")
 
 
-def build_fast_launch(entry: "Entry") -> Callable[..., None]:
+def build_fast_launch(entry: Entry) -> Callable[..., None]:
     named = {f"a{position}": parameter for position, parameter in enumerate(entry.signature.parameters)}
     code = _TEMPLATE.format(
         *MAX_GRID,
@@ -122,9 +116,10 @@ def build_fast_launch(entry: "Entry") -> Callable[..., None]:
         "device_of": entry.driver.device_of,
         "address_of": entry.driver.address_of,
         "current_stream": entry.driver.current_stream if entry.driver.device_count() else None,
-        "plain_tensors": (torch.Tensor, torch.nn.Parameter),
+        "plain_tensors": PLAIN_TENSORS,
+        "low_address": LOW_ADDRESS,
         "Unusual": _UnusualError,
         "StructError": struct.error,
     }
-    exec(compile(code, f"<launch of {entry.name}>", "exec"), scope)
+    execute(code, "launch", scope)
     return scope.pop("launch")  # no cycle, so the module is released as soon as its kernels are

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hybrid.faults import FaultRecord, should_validate
+from hybrid.runtime.faults import FaultRecord, should_validate
 from hybrid.weights import ops
 from hybrid.weights.arguments import (
     IDS,

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from hybrid.faults import FaultRecord, should_validate
+from hybrid.runtime.faults import FaultRecord, should_validate
 from hybrid.weights.arguments import PROBABILITIES, Data, as_tensor, check_tensor
 from hybrid.weights.batch import describe_element
 

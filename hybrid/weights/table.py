@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from hybrid.faults import DataError, should_validate
+from hybrid.runtime.faults import DataError, should_validate
 from hybrid.weights import ops
 from hybrid.weights.arguments import IDS, Data, Device, as_tensor, check_tables, check_tensor
 from hybrid.weights.batch import Shape, broadcast_batch

@@ -11,7 +11,8 @@ import torch
 from torch.testing import assert_close
 
 from hybrid import circuits
-from hybrid.circuits import compiling, graph, loading
+from hybrid.circuits import graph, loading
+from hybrid.circuits.compiling import cnf as compiling
 from tests.circuits.test_loading import SAVED_AS, log_count
 
 OR = "p cnf 2 1\n1 2 0\n"

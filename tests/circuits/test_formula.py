@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from hybrid import circuits
-from hybrid.circuits import diagram, variable
+from hybrid.circuits import variable
+from hybrid.circuits.compiling import diagram
 from tests.circuits.test_loading import log_count
 
 

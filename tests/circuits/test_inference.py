@@ -6,7 +6,8 @@ import torch
 from torch.testing import assert_close
 
 from hybrid import circuits, weights
-from hybrid.circuits import launches, layout, reference
+from hybrid.circuits import layout
+from hybrid.circuits.queries import launches, reference
 from tests.circuits.formulas import WRITERS, X1_OR_X2, as_d4, decisions, model_weights, random_models
 
 EXACT = {"rtol": 1e-12, "atol": 1e-12}

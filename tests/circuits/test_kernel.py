@@ -8,12 +8,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid import circuits, dispatch, weights
-from hybrid.circuits import launches
-from hybrid.circuits.gradient import circuit_gradient
-from hybrid.circuits.ops import circuit_evaluate
-from hybrid.samples import Make
-from hybrid.tracing import flatten
+from hybrid import circuits, weights
+from hybrid.circuits.queries import launches
+from hybrid.circuits.queries.gradient import circuit_gradient
+from hybrid.circuits.queries.ops import circuit_evaluate
+from hybrid.core import dispatch
+from hybrid.core.samples import Make
+from hybrid.core.tracing import flatten
 from tests.ops.contract import assert_same_bits
 
 

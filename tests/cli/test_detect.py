@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from hybrid import tour
+from hybrid.cli import tour
 from hybrid.htm import HTM, AnomalyDetector
 
 START = 1_706_659_200
@@ -32,7 +32,7 @@ def rows_of(name, **dialect):
 
 
 def test_uneven_files_get_the_scores_that_each_would_get_alone(hybrid_command, monkeypatch):
-    monkeypatch.setattr("hybrid.series.scoring._CPU_CHUNK", (16, 16))
+    monkeypatch.setattr("hybrid.anomaly.files.scoring._CPU_CHUNK", (16, 16))
     series = {"a": [n % 7 for n in range(9)], "b": [n * n % 11 for n in range(70)], "sub/a": [n % 3 for n in range(30)]}
     for name, values in series.items():
         write(f"in/{name}.csv", values)
@@ -47,7 +47,7 @@ def test_uneven_files_get_the_scores_that_each_would_get_alone(hybrid_command, m
 
 
 def test_top_anomalies_are_distinct_events(hybrid_command, monkeypatch):
-    monkeypatch.setattr("hybrid.series.plot._CONTEXT_ROWS", 20)  # so that it draws close-ups
+    monkeypatch.setattr("hybrid.anomaly.files.plot._CONTEXT_ROWS", 20)  # so that it draws close-ups
     values = [n % 4 for n in range(200)]
     values[100:103], values[170] = [50, 100, 200], -900
     write("a.csv", values, column="[bold]$\\x$")

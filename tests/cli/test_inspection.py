@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.op import ops_by_name
+from hybrid.core.op import ops_by_name
 
 
 @pytest.fixture

@@ -47,13 +47,13 @@ def check_more_ranks_than_series_then_more_series(launcher):
     launcher.write("bb.csv", 9, 2)
     launcher.compare("in", "--state", "state", "--json")
     launcher.write("bb.csv", 11, 2)
-    with mock.patch("hybrid.series.sharding._SERIES_A_MESSAGE", 1):
+    with mock.patch("hybrid.anomaly.files.sharding._SERIES_A_MESSAGE", 1):
         launcher.compare("in", "--state", "state")
 
 
 def check_series_that_end_early_leave_their_ranks(launcher):
     launcher.write("a.csv", 35)
-    with mock.patch("hybrid.series.scoring._CPU_CHUNK", (16, 16)):
+    with mock.patch("hybrid.anomaly.files.scoring._CPU_CHUNK", (16, 16)):
         launcher.compare("in", "-o", "out")
 
 

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 import hybrid
 from hybrid.optim import AdamW
 from tests.distributed.optimizer_checks import SETTINGS, grids, line, whole
-from tests.nn.models import VOCABULARY, build
+from tests.models.tiny import VOCABULARY, build
 
 LIMIT = 0.5
 # Whether lm_head is tied, and what gets a group of its own before the root does.

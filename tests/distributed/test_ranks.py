@@ -14,8 +14,8 @@ import pytest
 import torch
 import typer
 
+from hybrid.anomaly.files.sharding import own_device
 from hybrid.cli import app
-from hybrid.series.sharding import own_device
 from tests.distributed.detect_runs import assert_same_files, detect, write_series
 
 HERE = Path(__file__).parent

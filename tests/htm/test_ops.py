@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.core.op import ops_by_name
+from hybrid.core.tracing import flatten
 from hybrid.htm import HTM, SpatialPooler, TemporalMemory, ops, reference
-from hybrid.op import ops_by_name
-from hybrid.tracing import flatten
 from tests.htm.cases import SMALL, assert_same_outputs, assert_same_state, sequences
 from tests.ops.contract import samples
 

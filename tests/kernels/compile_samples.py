@@ -13,9 +13,10 @@ import sys
 import torch
 
 import hybrid
-from hybrid import dispatch
-from hybrid.kernels import gemm, launch
-from hybrid.op import ops_by_name
+from hybrid.core import dispatch
+from hybrid.core.op import ops_by_name
+from hybrid.kernels import launch
+from hybrid.ops.matmul import kernels as gemm
 from tests.ops.contract import gradients_of, results, samples
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.dispatch import tensors_in
-from hybrid.op import ops_by_name
-from hybrid.samples import Make
+from hybrid.core.op import ops_by_name
+from hybrid.core.samples import Make
+from hybrid.runtime.tensors import tensors_in
 
 TENSOR_OPS = [op for op in ops_by_name.values() if op.module in ("ops", "gradients")]
 

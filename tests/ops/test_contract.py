@@ -8,8 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.dispatch import tensors_in
-from hybrid.op import FLOATS
+from hybrid.core.op import FLOATS
+from hybrid.runtime.tensors import tensors_in
 from tests.accuracy import assert_accurate, widened
 from tests.ops.contract import TENSOR_OPS, assert_same_bits, gradients_of, is_differentiable, kernels, results, samples
 
@@ -81,7 +81,7 @@ def test_64_bit_offsets_give_the_same_bits(op, backend, device, monkeypatch):
             return [out for args in itertools.islice(samples(op, device), 5) for out in results(op, op.call, args)]
 
     narrow = run_some()
-    monkeypatch.setattr("hybrid.layout.INT32_LIMIT", 0)
+    monkeypatch.setattr("hybrid.runtime.strides.INT32_LIMIT", 0)
     wide = run_some()
     hybrid.registry.forget_plans()
     assert_same_bits(wide, narrow)
@@ -138,7 +138,7 @@ def test_compiles_as_one_graph(op, backend, device, with_gradients):
             return op(*args)
 
     def run(call):
-        args = next(iter(op.samples(hybrid.samples.Make(device))))
+        args = next(iter(op.samples(Make(device))))
         bound = op.bind(*args)
         for position, value in enumerate(bound):
             if is_differentiable(op, position, value):

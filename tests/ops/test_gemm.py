@@ -8,9 +8,9 @@ import torch
 
 import hybrid
 from hybrid import ops
-from hybrid.inspection import relative_error
-from hybrid.op import FLOATS
-from hybrid.samples import Make
+from hybrid.core.op import FLOATS
+from hybrid.core.samples import Make
+from hybrid.measure.inspection import relative_error
 from tests.accuracy import assert_accurate, widened
 from tests.ops.contract import assert_same_bits, gradients_of
 
@@ -155,7 +155,8 @@ def test_the_split_loses_no_bit(device):
 
 
 def test_ordinary_values_stay_on_the_tensor_cores(device):
-    from hybrid.kernels import gemm_split, gemm_tiles
+    from hybrid.ops.matmul import split_kernels as gemm_split
+    from hybrid.ops.matmul import tile_kernels as gemm_tiles
 
     a, b, out = operands(device, (129, 128, 64))
     product = gemm_tiles.Product.of(a, b, None, out.shape)
@@ -212,7 +213,7 @@ def test_bad_arguments_are_named(device, backend, change, error, message):
 
 def test_the_kernel_serves_only_large_float32_products_unforced(device, monkeypatch):
     def suits(m, k, n, dtype=torch.float32, arch=90):
-        monkeypatch.setattr("hybrid.kernels.gemm.arch_of", lambda device: arch)
+        monkeypatch.setattr("hybrid.ops.matmul.kernels.arch_of", lambda device: arch)
         a, b = (torch.empty(shape, dtype=dtype, device=device) for shape in ((m, k), (k, n)))
         entry = hybrid.registry.list("ops", "gemm", backend="triton")[0]
         return entry.suits(a, b, None, 1.0, 0.0) is True

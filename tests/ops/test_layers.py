@@ -5,7 +5,7 @@ import torch
 
 import hybrid
 from hybrid import ops
-from hybrid.samples import Make
+from hybrid.core.samples import Make
 from tests.accuracy import assert_accurate, widened
 from tests.ops.contract import assert_same_bits, gradients_of, results
 

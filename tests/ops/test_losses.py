@@ -7,11 +7,11 @@ import torch.nn.functional as F
 
 import hybrid
 from hybrid import ops
-from hybrid.inspection import relative_error
-from hybrid.samples import Make
+from hybrid.core.samples import Make
+from hybrid.measure.inspection import relative_error
 from tests.accuracy import assert_accurate, widened
 
-CHUNKING = vars(importlib.import_module("hybrid.ops.linear_cross_entropy"))
+CHUNKING = vars(importlib.import_module("hybrid.ops.losses.linear_cross_entropy"))
 
 
 @pytest.fixture(autouse=True)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hybrid
-from hybrid.op import ops_by_name
-from hybrid.tracing import flatten
+from hybrid.core.op import ops_by_name
+from hybrid.core.tracing import flatten
 from tests.ops.contract import TENSOR_OPS, kernels, results, samples
 
 STEPS = [op for op in ops_by_name.values() if op.module == "steps"]

@@ -3,8 +3,8 @@
 import torch
 
 import hybrid
-from hybrid.kernels.adamw_table import upload_by_arguments
 from hybrid.optim import AdamW
+from hybrid.optim.table_kernels import upload_by_arguments
 from tests.kernels.compile_samples import compile_instead_of_running, describe
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hybrid
-from hybrid import tracing
+from hybrid.core import tracing
 from hybrid.optim import AdamW
 from hybrid.optim.ops import adamw_, global_norm
 from tests.optim.training import Race, assert_same_bits, copies, everything, give_gradients, parameters, params_of

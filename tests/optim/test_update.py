@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from hybrid.kernels.adamw_table import upload_by_arguments
-from hybrid.op import FLOATS
+from hybrid.core.op import FLOATS
 from hybrid.optim import AdamW
+from hybrid.optim.table_kernels import upload_by_arguments
 from tests.optim.training import Race, assert_same_bits, copies, everything, give_gradients, parameters
 
 

@@ -9,7 +9,7 @@ import torch
 
 from examples.launch_ptx import SAXPY
 from hybrid import ptx
-from hybrid.circuits import launches as circuit_launches
+from hybrid.circuits.queries import launches as circuit_launches
 from hybrid.htm import Config, launches, teams
 from hybrid.ptx import shipped
 from hybrid.ptx.assembler import assemblers, fit

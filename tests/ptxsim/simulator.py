@@ -15,7 +15,9 @@ from .layout import ModuleData
 from .parse import parse
 from .toolchain import assemble
 
-_DEVICE = DeviceInfo("PTX simulator", arch=90, multiprocessors=4, max_shared=227 * 1024, ptx_version=(8, 7))
+_DEVICE = DeviceInfo(
+    "PTX simulator", arch=90, multiprocessors=4, max_shared=227 * 1024, ptx_version=(8, 7), l2_bytes=50 << 20
+)
 _DEFAULT_SHARED = 48 * 1024
 _RESERVED_SHARED = 1024  # a block
 _MAX_GRID, _MAX_BLOCK = (2**31 - 1, 65535, 65535), (1024, 1024, 64)

@@ -295,10 +295,6 @@ def error(kind, *arguments, use=str):
     return Case(lambda: kind(*arguments), lambda loaded: (type(loaded) is kind, use(loaded)))
 
 
-def explanation():
-    return hybrid.explain(ops.softmax, wave(3, 4), -1)
-
-
 def run_comparison(loaded):
     return loaded["torch"].error, loaded["torch"].ms > 0, loaded["torch"].skipped, "torch" in str(loaded)
 
@@ -372,7 +368,6 @@ PICKLES = {
     "kernel_entry": equal_to_new(
         lambda: hybrid.registry.KernelEntry(hybrid.KernelId("user", "negate"), "torch", operator.neg, rank=2)
     ),
-    "explanation": Case(explanation, lambda loaded: (loaded.backend, loaded.variant, loaded.reason, loaded.rejected)),
     "comparison": Case(lambda: hybrid.compare(ops.softmax, wave(3, 4), -1), run_comparison),
     "tuning": Case(
         lambda: hybrid.tune(tunable_op(), wave(8, 8)),

@@ -148,7 +148,7 @@ def test_alarm_network(data_dir, on):
 @pytest.mark.parametrize("name", weights.ops.__all__)
 def test_every_op_is_served_by_ptx(name, ptx_device):
     op = getattr(weights.ops, name)
-    explanation = hybrid.explain(op, *next(iter(op.samples(hybrid.samples.Make(ptx_device)))))
+    explanation = hybrid.explain(op, *next(iter(op.samples(Make(ptx_device)))))
     assert (explanation.backend, explanation.kernel.entry_point) == ("ptx", f"weights_{name}")
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.faults import Describe, FaultRecord
-from hybrid.op import define_op
-from hybrid.samples import Make, total_bytes
+from hybrid.core.op import define_op
+from hybrid.core.samples import Make, total_bytes
+from hybrid.runtime.faults import Describe, FaultRecord
 from hybrid.weights.batch import Batch, Rows
 from hybrid.weights.ops import samples
 from hybrid.weights.ops.launch import BLOCK, launch, poison_if_faulted, strided

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hybrid.faults import FaultRecord
 from hybrid.ptx.shipped import shipped
+from hybrid.runtime.faults import FaultRecord
 from hybrid.weights.batch import Rows
 
 THREADS = 256

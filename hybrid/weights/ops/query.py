@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.faults import FaultRecord
-from hybrid.op import define_op
-from hybrid.samples import Make, total_bytes
+from hybrid.core.op import define_op
+from hybrid.core.samples import Make, total_bytes
+from hybrid.runtime.faults import FaultRecord
 from hybrid.weights.arguments import check_tensor
 from hybrid.weights.batch import Batch
 from hybrid.weights.ops import samples

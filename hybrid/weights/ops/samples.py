@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.samples import Make
+from hybrid.core.samples import Make
 from hybrid.weights.arguments import WEIGHTS
 
 

@@ -1,0 +1,1 @@
+"""Anomaly detectors. `files` has what `hybrid detect` does around them."""

@@ -1,0 +1,1 @@
+"""From clauses and formulas to a circuit's graph."""

@@ -1,0 +1,1 @@
+"""Readers of circuit, CNF and weight files."""

@@ -1,0 +1,1 @@
+"""A circuit's values and gradients, as ops."""

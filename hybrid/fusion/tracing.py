@@ -1,0 +1,283 @@
+"""Records the torch ops of a function, by calling it on stand-ins of one element.
+
+Each op also runs on the stand-ins, so result types and errors are torch's own.
+"""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hybrid.core.choice import call_under
+from hybrid.emit.types import STORABLE
+from hybrid.emit.values import EmitError
+from hybrid.fusion.rules import RULES
+from hybrid.fusion.scalars import Scalar, ValueNeeded, example_of
+from hybrid.runtime.strides import dtype_name
+
+MOST_OPS = 2000
+
+_SPELLINGS = {
+    "subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div", "truediv": "div", "negative": "neg",
+    "absolute": "abs", "sgn": "sign", "fix": "trunc", "clip": "clamp", "log_sigmoid": "logsigmoid",
+    "special_expit": "sigmoid", "special_erf": "erf", "special_expm1": "expm1", "special_log1p": "log1p",
+    "less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge", "not_equal": "ne",
+    "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "invert": "bitwise_not", "_threshold": "threshold",
+}  # fmt: skip
+_CASTS = (
+    "to",
+    "type",
+    "type_as",
+    "float",
+    "double",
+    "half",
+    "bfloat16",
+    "long",
+    "int",
+    "short",
+    "char",
+    "byte",
+    "bool",
+)
+_PROMOTING = ("add", "sub", "mul", "div", "pow", "clamp", "clamp_min", "clamp_max")
+_NUMBERS = ("alpha", "beta", "value", "threshold", "negative_slope", "min_val", "max_val", "fill_value")
+_FILLS = {"zeros_like": 0, "ones_like": 1}
+_QUERIES = ("dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "result_type")
+_DISPATCHERS_QUERIES = ("device", "requires_grad")  # a stand-in's answers are not the argument's
+_AUTOCAST_TO_FLOAT32 = (
+    "exp",
+    "expm1",
+    "log",
+    "log2",
+    "log10",
+    "log1p",
+    "pow",
+    "square",
+    "reciprocal",
+    "rsqrt",
+    "softplus",
+)
+
+
+@dataclass(eq=False)
+class Node:
+    """An op's result, or with no `op` the argument at the one position in `sources`."""
+
+    op: str | None
+    operands: dict[str, Any]  # by the rule's parameters: nodes, scalars, numbers and options
+    dtype: torch.dtype
+    common: torch.dtype  # that the operands are converted to
+    sources: frozenset[int]  # the tensor arguments that decide its shape
+    learners: frozenset[int]  # those of them that its gradient reaches
+
+
+class Trace(NamedTuple):
+    nodes: list[Node]  # operands first
+    outputs: tuple[Node, ...]
+    several: bool
+    fixed: tuple[int, ...]  # positions of the numbers whose values it holds for
+
+
+class _Recording(NamedTuple):
+    nodes: list[Node]
+    names: Collection[str]
+
+
+class _Traced(Tensor):
+    node: Node
+    recording: _Recording
+    is_aliased: bool  # with the caller or another result, so it cannot be changed in place
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return _record(function, args, dict(kwargs or {}))
+
+
+def is_traced(value: Any) -> bool:
+    return type(value) is _Traced
+
+
+def _traced(recording: _Recording, node: Node, dims: int, is_aliased: bool = False) -> _Traced:
+    if node.dtype not in STORABLE or node.dtype in (torch.uint32, torch.uint64):
+        raise EmitError(f"{node.op or 'an argument'} in {dtype_name(node.dtype)} cannot be fused")
+    if len(recording.nodes) == MOST_OPS:
+        raise EmitError(f"a function of more than {MOST_OPS} ops cannot be fused")
+    recording.nodes.append(node)
+    tensor = Tensor._make_subclass(_Traced, torch.ones((1,) * min(dims, 1), dtype=node.dtype, device="cpu"))
+    tensor.node, tensor.recording, tensor.is_aliased = node, recording, is_aliased
+    return tensor
+
+
+@functools.cache
+def _signature(op: str) -> inspect.Signature:
+    return inspect.signature(RULES[op])
+
+
+def _parse(spelled: str) -> tuple[str, bool, bool]:
+    """The op, whether it works in place, and whether its first two arguments are swapped."""
+    name = spelled.strip("_") if spelled.startswith("__") else spelled.removesuffix("_")
+    in_place, swapped = spelled.endswith("_") and not spelled.startswith("__"), False
+    if _SPELLINGS.get(name, name) not in RULES and (spelled.startswith("__") or name == "rsub") and name[0] in "ir":
+        in_place, swapped, name = name[0] == "i", name[0] == "r", name[1:]
+    return _SPELLINGS.get(name, name), in_place, swapped
+
+
+def _record(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    spelled = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
+    op, in_place, swapped = _parse(spelled)
+    if spelled in _QUERIES or (spelled in _DISPATCHERS_QUERIES and spelled not in args[0].recording.names):
+        return function(*args, **kwargs)
+    if op in ("contiguous", "positive", "pos"):
+        args[0].is_aliased |= op == "contiguous"  # whether it copies depends on the strides
+        return args[0]
+    if op in ("max", "min") and len(args) == 2 and isinstance(args[1], Tensor):
+        op += "imum"
+    if op not in (*RULES, *_CASTS, *_FILLS):
+        raise EmitError(f"{spelled.strip('_')} cannot be fused: it is not among the pointwise ops that are supported")
+    tensors: list[Any] = [each for each in (*args, *kwargs.values()) if isinstance(each, Tensor)]
+    if any(type(tensor) is not _Traced for tensor in tensors):
+        raise EmitError(f"{op} takes a tensor that is not an argument of the function: pass it as one")
+    recording, target = tensors[0].recording, tensors[0]
+    in_place |= bool(kwargs.get("inplace"))
+    if in_place and target.is_aliased:
+        raise EmitError(f"{op} in place on an argument, or after detach or contiguous, cannot be fused")
+    if not torch.is_grad_enabled():  # the derivative of its ops would be the wrong gradient
+        raise EmitError(f"{op} under no_grad or in an autograd.Function cannot be fused: use detach")
+    if (
+        "out" in kwargs
+        or "device" in kwargs
+        or (op in _CASTS and any(type(x) in (str, int, torch.device) for x in args))
+    ):
+        raise EmitError(f"{op} with out= or a device cannot be fused")
+
+    args, kwargs = [*map(_as_python, args)], {name: _as_python(value) for name, value in kwargs.items()}
+    plain = [*map(_plain, args)]
+    example = function(*plain, **{name: _plain(value) for name, value in kwargs.items()})
+    if not isinstance(example, Tensor) or example.device.type != "cpu":
+        raise EmitError(f"{op} cannot be fused in this form")
+    dtype = example.dtype
+    if op in _CASTS and example is plain[0]:
+        return target
+    op, operands = _operands(op, function, args, kwargs, dtype)
+    if swapped:
+        first, second, *_ = operands
+        operands[first], operands[second] = operands[second], operands[first]
+    for name, value in operands.items():  # torch would read it as a number, or raise if it needs a gradient
+        if type(value) is _Traced and name in _NUMBERS and op != "masked_fill":
+            raise EmitError(f"{op} cannot be fused with a tensor as {name}: pass a number")
+    if type(operands.get("exponent")) is Scalar and not dtype.is_floating_point:
+        operands["exponent"].need_value()
+    widens = op in _AUTOCAST_TO_FLOAT32 or (op == "div" and swapped)  # torch takes that as a reciprocal
+    if torch.is_autocast_enabled("cuda") and widens and not in_place and dtype in (torch.float16, torch.bfloat16):
+        dtype = torch.float32
+    common, values = dtype, [*map(_plain, operands.values())]
+    # The result's type says nothing of the operands' after a comparison, or in place.
+    if op in ("lt", "le", "gt", "ge", "eq", "ne", "isnan", "isinf", "isfinite") or (in_place and op in _PROMOTING):
+        types = [torch.result_type(values[0], each) for each in values if isinstance(each, Tensor | int | float)]
+        common = functools.reduce(torch.promote_types, types)
+    result = _traced(recording, _node(op, operands, dtype, common), example.dim(), op == "detach")
+    target.is_aliased |= op == "detach"
+    if in_place:
+        target.node = result.node
+    return target if in_place else result
+
+
+def _node(op: str, operands: dict[str, Any], dtype: torch.dtype, common: torch.dtype) -> Node:
+    held = {name: value.node if type(value) is _Traced else value for name, value in operands.items()}
+    nodes = [each for each in held.values() if type(each) is Node]
+    has_gradient = dtype.is_floating_point and op not in ("detach", "full_like")
+    learners = frozenset().union(*(each.learners for each in nodes if has_gradient))
+    return Node(op, held, dtype, common, frozenset().union(*(each.sources for each in nodes)), learners)
+
+
+def _as_python(value: Any) -> Any:
+    return value.item() if issubclass(type(value), np.generic) else value
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is _Traced:
+        return torch.ones(value.shape, dtype=value.dtype, device="cpu")
+    return example_of(value)
+
+
+def _operands(
+    op: str, function: Any, args: list[Any], kwargs: dict[str, Any], dtype: torch.dtype
+) -> tuple[str, dict[str, Any]]:
+    """The rule for a call, and its arguments by name."""
+    if op in _CASTS:
+        return "to", {"input": args[0]}
+    if op in _FILLS:
+        return "full_like", {"input": args[0] if args else kwargs["input"], "fill_value": _FILLS[op]}
+    if op == "bitwise_not" and dtype == torch.bool:
+        op = "logical_not"
+    if function is Tensor.where:
+        args = [args[1] if len(args) > 1 else kwargs.pop("condition"), args[0], *args[2:]]
+    options = {name: value for name, value in kwargs.items() if name not in ("inplace", "dtype", "memory_format")}
+    if op.startswith("clamp") and sum(isinstance(each, Tensor) for each in (*args, *options.values())) > 1:
+        options["bounds"] = "tensors"
+    try:
+        return op, _signature(op).bind(*args, **options).arguments
+    except TypeError as error:
+        raise EmitError(f"{op} cannot be fused with these arguments: {error}") from None
+
+
+def trace(
+    function: Callable[..., Any], arguments: Mapping[str, Any], autocast: bool, names: Collection[str] = ()
+) -> Trace:
+    """`function` takes the arguments by position. A number stays a parameter unless the function needs its value.
+
+    `names` are those that the user's code mentions.
+    """
+    numbers = {at for at, value in enumerate(arguments.values()) if is_number(value)}
+    fixed = numbers if "type" in names else set()  # type() would see through a number's stand-in
+    while True:
+        try:
+            return _trace(function, arguments, autocast, names, numbers - fixed)._replace(fixed=tuple(sorted(fixed)))
+        except ValueNeeded as needed:
+            fixed |= needed.positions
+        except (TypeError, AttributeError, RuntimeError):  # something may want a real number
+            if fixed == numbers:
+                raise
+            fixed = numbers
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _trace(
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    autocast: bool,
+    names: Collection[str],
+    symbolic: set[int],
+) -> Trace:
+    recording, stand_ins = _Recording([], names), []
+    for position, (name, value) in enumerate(arguments.items()):
+        if isinstance(value, Tensor):
+            node = Node(None, {}, value.dtype, value.dtype, frozenset([position]), frozenset([position]))
+            value = _traced(recording, node, value.dim(), is_aliased=True)
+        elif position in symbolic:
+            value = Scalar(name, value, operator.itemgetter(position), frozenset([position]))
+        elif not isinstance(value, int | float | str | torch.dtype | None):
+            raise EmitError(f"{name} must be a tensor, a number, a string, a dtype or None, not {type(value).__name__}")
+        stand_ins.append(value)
+    was_autocast = torch.is_autocast_enabled("cuda")
+    torch.set_autocast_enabled("cuda", autocast)  # the function may have autocast blocks of its own
+    try:
+        with torch.enable_grad():
+            returned = call_under("torch", function, *stand_ins)  # our own ops are traced through their references
+    finally:
+        torch.set_autocast_enabled("cuda", was_autocast)
+    several = type(returned) is tuple
+    outputs = returned if several else (returned,)
+    if not outputs or any(type(output) is not _Traced for output in outputs):
+        raise EmitError("to be fused, a function must return a tensor computed from its arguments, or a tuple of them")
+    return Trace(recording.nodes, tuple(output.node for output in outputs), several, ())

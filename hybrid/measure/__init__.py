@@ -1,0 +1,1 @@
+"""explain, compare, tune, and the timers behind them."""

@@ -1,0 +1,1 @@
+"""`hybrid.patch`: our kernels inside a model that already exists."""

@@ -1,0 +1,1 @@
+"""fill_, copy_ and axpy."""

@@ -1,0 +1,1 @@
+"""swiglu and geglu."""

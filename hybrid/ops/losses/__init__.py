@@ -1,0 +1,1 @@
+"""cross_entropy and linear_cross_entropy."""

@@ -1,0 +1,214 @@
+"""Cross entropy over the last dimension. Forward reads the logits once; backward reads them and writes once.
+
+With p = softmax(x), t the label, w the class weights and s the smoothing over C classes:
+
+    loss = (1 - s) w[t] (-log p[t]) + s / C sum(w (-log p))
+    d loss / d x = mass p - (1 - s) w[t] onehot(t) - s / C w,   where mass = (1 - s) w[t] + s / C sum(w)
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid.kernels import numeric, rows
+from hybrid.kernels.launch import Example, prepare
+from hybrid.kernels.numeric import INF, add_up, convert, divide, exp, offsets
+from hybrid.kernels.reducers import absorb, collapse, nothing
+from hybrid.kernels.rows import Budget, load, place, store
+from hybrid.ops.norms.forward_kernels import per_column
+from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div
+
+FORWARD = Budget(parts=8, widest=8192, chunk=8192, chunk_parts=8)
+# With few rows, the GPU has threads to spare for each.
+FEW_ROWS, FORWARD_FOR_FEW = 256, Budget(parts=4, widest=16384, chunk=16384, chunk_parts=4)
+BACKWARD = Budget(parts=4, widest=4096, chunk=4096, chunk_parts=4)
+_SCALE_BLOCK = 8192
+
+
+@triton.jit
+def _labels(
+    target: tl.tensor, weight: tl.tensor, row: tl.tensor, shape: tl.tuple, ignored: int, COMPUTE: tl.constexpr
+) -> tl.tuple:
+    """Each row's label, whether it counts, whether it names a class, and its weight: NaN if it is out of range."""
+    label = tl.load(target + row, row < shape[0], 0).to(tl.int64)
+    counts = label != ignored
+    named = counts & (row < shape[0]) & (label >= 0) & (label < shape[1])
+    if weight is None:
+        own = tl.full(row.shape, 1, COMPUTE)
+    else:
+        own = convert(tl.load(weight + label, named, 0), COMPUTE)
+    return label, counts, named, tl.where(named, own, tl.where(counts, float("nan"), 0))
+
+
+@triton.jit(do_not_specialize=["chunks", "ignored"])
+def cross_entropy_forward(
+    out: tl.tensor,
+    logits: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    smoothing: tl.tensor,
+    ignored: int,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    chunks: int,
+    PRECISE: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(INDEX)
+    row = program * TILE.rows + tl.arange(0, TILE.rows)
+    label, counts, named, own = _labels(target, weight, row, shape, ignored, COMPUTE)
+    if TILE.edges:
+        at = row * shape[3] + label
+    else:
+        at = offsets(row, shape[2], strides[1][1]) + label * strides[1][0]
+    chosen = convert(tl.load(logits + at, named, 0), COMPUTE)
+    pivot = tl.where(tl.abs(chosen) < INF, chosen, 0)  # around it, large logits cost the smoothing no digits
+
+    state = nothing(tl.zeros((TILE.rows, TILE.columns), tl.int32), "logsumexp", COMPUTE)
+    below, weights = state[1], state[1]
+    for chunk in range(chunks):
+        tile = place(program, tl.cast(chunk, INDEX), shape, TILE)
+        xs = load(logits, strides[1], shape, tile, -INF, COMPUTE, "")
+        state = absorb(state, [(x, tl.full((1, 1), 1, tl.int1), x) for x in xs], "logsumexp", PRECISE)
+        if smoothing is not None:
+            if weight is None:
+                ws = [part[2].to(COMPUTE) for part in tile]
+            else:
+                ws = per_column(weight, tile, shape, COMPUTE, TILE)
+            for part in tl.static_range(len(tile)):
+                below += tl.where(tile[part][2], ws[part] * (pivot[:, None] - xs[part]), 0)
+            weights += add_up(ws)
+    peak, total, _ = collapse(state, "logsumexp", PRECISE)
+
+    log_total = tl.where(tl.abs(peak) == INF, float("nan"), tl.log(total))
+    loss, mass = own * (peak - chosen + log_total), own
+    if smoothing is not None:
+        keep, each = tl.cast(1 - smoothing, COMPUTE), tl.cast(smoothing / shape[1], COMPUTE)
+        all_weights = tl.sum(weights, 1)
+        loss = keep * loss + each * (tl.sum(below, 1) + all_weights * (peak - pivot + log_total))
+        mass = keep * own + each * all_weights
+    results = (peak, log_total, tl.where(counts, mass, 0), tl.where(counts, loss, 0), own)
+    for which in tl.static_range(len(results)):
+        tl.store(out + tl.cast(shape[0], tl.int64) * which + row, results[which], row < shape[0])
+
+
+@triton.jit(do_not_specialize=["chunks", "ignored"])
+def cross_entropy_backward(
+    out: tl.tensor,
+    logits: tl.tensor,
+    target: tl.tensor,
+    weight: tl.tensor,
+    statistics: tl.tensor,
+    grad: tl.tensor,
+    divisor: tl.tensor,
+    smoothing: tl.tensor,
+    ignored: int,
+    grad_stride: int,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    chunks: int,
+    PRECISE: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    program = tl.program_id(0).to(INDEX)
+    tile = place(program // chunks, program % chunks, shape, TILE)
+    xs = load(logits, strides[1], shape, tile, 0, COMPUTE, "")
+    row, count = tile[0][0], tl.cast(shape[0], tl.int64)
+    label, counts, _, own = _labels(target, weight, row, shape, ignored, COMPUTE)
+    peak = tl.load(statistics + row, row < count)[:, None]
+    log_total = tl.load(statistics + count + row, row < count)[:, None]
+    scale = convert(tl.load(grad + row * grad_stride, row < count), COMPUTE)
+    if divisor is not None:
+        scale = divide(scale, tl.load(divisor + row * 0))
+    scale = tl.where(counts, scale, 0)  # also where no row counts, and the divisor is 0
+    mass, own = (scale * tl.load(statistics + 2 * count + row, row < count))[:, None], (scale * own)[:, None]
+    label = label.to(INDEX)[:, None]
+
+    found = ()
+    if smoothing is not None:
+        own *= tl.cast(1 - smoothing, COMPUTE)
+        each = scale[:, None] * tl.cast(smoothing / shape[1], COMPUTE)
+        if weight is not None:
+            ws = per_column(weight, tile, shape, COMPUTE, TILE)
+    for part in tl.static_range(len(tile)):
+        gradient = mass * exp(xs[part] - peak - log_total, PRECISE) - tl.where(tile[part][1] == label, own, 0)
+        if smoothing is not None:
+            if weight is None:
+                gradient -= each
+            else:
+                gradient -= each * ws[part]
+        found += (gradient,)
+    store(out, strides[0], shape, tile, found, "")
+
+
+@triton.jit
+def scale_in_place(x: tl.tensor, factor: tl.tensor, count: int, COMPUTE: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    value = convert(tl.load(factor), COMPUTE)
+    if value != 1:
+        at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        numeric.store(x + at, convert(tl.load(x + at, at < count), COMPUTE) * value, at < count)
+
+
+def _options(logits: Tensor, ignore_index: int, cover: rows.Cover) -> dict[str, Any]:
+    return {"warps": cover.warps, "ignored": ignore_index, "PRECISE": logits.itemsize > 2, **cover.fixed}
+
+
+def plan_forward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+) -> Callable[..., Tensor]:
+    wide, amount = accumulator(logits.dtype), float(smoothing) or None
+    allocate = allocator(logits.device, [5, target.numel()], wide)
+    if not logits.numel():
+        return lambda *args: allocate()
+    # The rows must come in the order of the labels, which one row of them in any layout does.
+    order = Operand.of(logits) if logits.dim() == 2 else Operand.new(logits.dtype, logits.shape)
+    budget = FORWARD_FOR_FEW if target.numel() <= FEW_ROWS and logits.shape[-1] > FORWARD.widest else FORWARD
+    cover = rows.cover(logits.shape, logits.dim() - 1, [order, Operand.of(logits)], budget)
+    examples: list[Example] = [wide, logits, target, weight, amount]
+    launch = prepare(
+        cross_entropy_forward, logits.device, cover.tiles, examples, **_options(logits, ignore_index, cover)
+    )
+
+    def run(logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
+        out = allocate()
+        launch(out, logits, target, weight, amount)
+        return out
+
+    return run
+
+
+def plan_backward(
+    logits: Tensor, target: Tensor, weight: Tensor | None, statistics: Tensor, grad: Tensor, divisor: Tensor | None,
+    ignore_index: int, smoothing: float, out: Tensor | None,
+) -> Callable[..., Tensor]:  # fmt: skip
+    allocate, amount = allocator(logits.device, logits.shape, logits.dtype), float(smoothing) or None
+    if not logits.numel():
+        return lambda *args: allocate()
+    result = Operand.new(logits.dtype, logits.shape) if out is None else Operand.of(out)
+    cover = rows.cover(logits.shape, logits.dim() - 1, [result, Operand.of(logits)], BACKWARD)
+    examples = [result.example, logits, target, weight, statistics, grad, divisor, amount]
+    options = {"grad_stride": grad.stride(0) if grad.dim() else 0, **_options(logits, ignore_index, cover)}
+    launch = prepare(cross_entropy_backward, logits.device, cover.tiles * cover.chunks, examples, **options)
+
+    def run(*args: Any) -> Tensor:
+        out = allocate() if args[-1] is None else args[-1]
+        launch(out, *args[:6], amount)
+        return out
+
+    return run
+
+
+def plan_scale(x: Tensor, factor: Tensor) -> Callable[..., None]:
+    compute = tl.float64 if x.dtype == torch.float64 else tl.float32
+    programs = ceil_div(x.numel(), _SCALE_BLOCK)
+    return prepare(
+        scale_in_place, x.device, programs, [x, factor], warps=8, count=x.numel(), COMPUTE=compute, BLOCK=_SCALE_BLOCK
+    )

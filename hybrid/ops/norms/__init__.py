@@ -1,0 +1,1 @@
+"""rms_norm, add_rms_norm and layer_norm."""

@@ -1,0 +1,279 @@
+"""rms_norm, add_rms_norm and layer_norm, forward. CENTRED is layer_norm."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid.kernels import rows
+from hybrid.kernels.launch import Example, prepare
+from hybrid.kernels.numeric import convert, divide, inverse_root
+from hybrid.kernels.rows import LAST_USE, Budget, load, look, place, post, products, row_sum, store, sums, visit, wait
+from hybrid.runtime.strides import Operand, allocator, ceil_div, walk
+
+FORWARD = Budget(parts=4, widest=32768, chunk=4096, chunk_parts=4)
+WIDE = FORWARD._replace(parts=8)  # beyond 4,096: fewer warps at each barrier
+_SHIFT_BLOCK = 1024
+
+
+@triton.jit
+def per_column(
+    vector: tl.tensor, tile: tl.tuple, shape: tl.tuple, COMPUTE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    if TILE.edges:
+        values = [convert(tl.load(vector + part[3][0] + part[3][2], part[2], 0), COMPUTE) for part in tile]
+    else:
+        values = [convert(tl.load(vector + part[1], part[1] < shape[1], 0), COMPUTE) for part in tile]
+    return values
+
+
+@triton.jit
+def _shift(table: tl.tensor, vector: tl.tensor, width: int, BLOCK: tl.constexpr) -> None:
+    shift, at, pitch = (
+        tl.arange(0, 8)[:, None],
+        tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :],
+        (width // 8 + 2) * 8,
+    )
+    column = shift + at - 8
+    tl.store(table + shift * pitch + at, tl.load(vector + column, (column >= 0) & (column < width), 0), at < pitch)
+
+
+@triton.jit
+def shift_copies(
+    weight_table: tl.tensor, bias_table: tl.tensor, weight: tl.tensor, bias: tl.tensor, width: int, BLOCK: tl.constexpr
+) -> None:
+    """Eight copies of each vector, so that a row of any alignment finds one that it can read with wide loads."""
+    if weight is not None:
+        _shift(weight_table, weight, width, BLOCK)
+    if bias is not None:
+        _shift(bias_table, bias, width, BLOCK)
+
+
+@triton.jit
+def _from_copies(
+    vector: tl.tensor, tile: tl.tuple, shape: tl.tuple, COMPUTE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
+    if TILE.edges:
+        pitch, values = (shape[1] // 8 + 2) * 8, ()
+        for part in tl.static_range(len(tile)):
+            terms = tile[part][3]
+            at = terms[4] + 8 + terms[2]
+            values += (convert(tl.load(vector + terms[3] * pitch + at, at < pitch, 0), COMPUTE),)
+    else:
+        values = per_column(vector, tile, shape, COMPUTE, TILE)
+    return values
+
+
+@triton.jit
+def less(xs: tl.tuple, mean: tl.tensor, tile: tl.tuple) -> tl.tuple:
+    """The deviations from `mean`, and 0 outside the row."""
+    found = ()
+    for part in tl.static_range(len(tile)):
+        found += (tl.where(tile[part][2], xs[part] - mean, 0),)
+    return found
+
+
+@triton.jit
+def chunk_lengths(row: tl.tensor, chunk: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    """How many elements these chunks of a row hold. The first has the edges."""
+    width, size = shape[1], TILE.parts * TILE.columns
+    middle = width
+    if TILE.edges:
+        middle = (width - (-(row * shape[3]) & 7)) // 8 * 8
+    return tl.minimum(tl.maximum(middle - chunk * size, 0), size) + tl.where(chunk == 0, width - middle, 0)
+
+
+@triton.jit
+def centre(xs: tl.tuple, tile: tl.tuple, count: tl.tensor, x: tl.tensor) -> tl.tuple:
+    """The deviations, and the mean. `x` points to the input, whose precision says how much care they need."""
+    total = row_sum(xs)
+    mean = divide(total, tl.full(total.shape, 1, total.dtype) * tl.maximum(count, 1))
+    xs = less(xs, mean, tile)
+    if x.dtype.element_ty.primitive_bitwidth > 16:  # a large mean's rounding would show
+        rest = row_sum(xs) / tl.maximum(count, 1)
+        xs, mean = less(xs, rest, tile), mean + rest
+    return xs, mean
+
+
+@triton.jit
+def merge_moments(means: tl.tensor, squares: tl.tensor, counts: tl.tensor, width: int) -> tl.tuple:
+    """The row's mean and sum of squared deviations, from its chunks'."""
+    counts = counts.to(means.dtype)
+    rough = tl.sum(means * counts, 0) / width
+    mean = rough + tl.sum((means - rough) * counts, 0) / width
+    return mean, tl.sum(squares + counts * (means - mean) * (means - mean), 0)
+
+
+@triton.jit
+def inverse_deviation(squares: tl.tensor, width: int, eps: tl.tensor) -> tl.tensor:
+    return inverse_root(divide(squares, tl.full(squares.shape, width, squares.dtype)) + tl.cast(eps, squares.dtype))
+
+
+@triton.jit
+def _summed(
+    inputs: tl.tuple, strides: tl.tuple, shape: tl.tuple, tile: tl.tuple, COMPUTE: tl.constexpr, EVICT: tl.constexpr
+) -> tl.tuple:
+    """x, or x + residual, rounded as it is stored."""
+    xs = load(inputs[0], strides[0], shape, tile, 0, COMPUTE, EVICT)
+    if len(inputs) > 1:
+        xs = sums(xs, load(inputs[1], strides[1], shape, tile, 0, COMPUTE, EVICT))
+        xs = [convert(convert(value, inputs[2].dtype.element_ty), COMPUTE) for value in xs]
+    return xs
+
+
+@triton.jit
+def _scaled(
+    xs: tl.tuple,
+    scale: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    tile: tl.tuple,
+    shape: tl.tuple,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    ys = [x * scale for x in xs]
+    if weight is not None:
+        ys = products(ys, _from_copies(weight, tile, shape, scale.dtype, TILE))
+    if bias is not None:
+        ys = sums(ys, _from_copies(bias, tile, shape, scale.dtype, TILE))
+    return ys
+
+
+@triton.jit(do_not_specialize=["chunks", "lag"])
+def norm_forward(
+    board: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    eps: tl.tensor,
+    strides: tl.tuple,
+    shape: tl.tuple,
+    chunks: int,
+    lag: int,
+    CENTRED: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    if residual is None:
+        inputs = (x,)
+    else:
+        inputs = (x, residual, total)
+    if board is None:
+        tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
+        xs = _summed(inputs, strides, shape, tile, COMPUTE, "")
+        if total is not None:
+            store(total, strides[2], shape, tile, xs, "")
+        if CENTRED:
+            xs = centre(xs, tile, shape[1], x)[0]
+        scale = inverse_deviation(row_sum(products(xs, xs)), shape[1], eps)
+        store(out, strides[2], shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), "")
+    else:
+        row, chunk, first = visit(shape, chunks, lag, INDEX)
+        tile = place(row, chunk, shape, TILE)
+        if first:
+            ahead = _summed(inputs, strides, shape, tile, COMPUTE, "")
+            if CENTRED:
+                ahead, own_mean = centre(ahead, tile, chunk_lengths(row, chunk, shape, TILE), x)
+                post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)), own_mean))
+            else:
+                post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)),))
+        else:
+            words = look(board, row, chunks, 1 + CENTRED, TILE)
+            xs = _summed(inputs, strides, shape, tile, COMPUTE, LAST_USE)
+            posted = wait(words, board, row, chunks, COMPUTE, TILE)
+            if total is not None:
+                store(total, strides[2], shape, tile, xs, LAST_USE)
+            if CENTRED:
+                counts = chunk_lengths(row, tl.arange(0, TILE.chunks), shape, TILE)
+                mean, squares = merge_moments(posted[1], posted[0], counts, shape[1])
+                xs = [value - mean for value in xs]
+            else:
+                squares = tl.sum(posted[0], 0)
+            scale = inverse_deviation(squares, shape[1], eps)
+            store(out, strides[2], shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), LAST_USE)
+
+
+def as_rows(tensor: Tensor, dims: int) -> Operand | None:
+    """`tensor` with its last `dims` dimensions as one; None if its strides do not allow that."""
+    lead = tensor.dim() - dims
+    row = walk(tensor.shape, [tensor.stride()], range(tensor.dim() - 1, lead - 1, -1))
+    # A row in which neighbours lie apart would need a taller tile than a wide one can have.
+    scattered = row.strides[0][0] > 1 and row.length > 512
+    return None if len(row.sizes) > 1 or scattered else Operand(tensor, (*tensor.stride()[:lead], row.strides[0][0]))
+
+
+def row_shape(tensor: Tensor, dims: int) -> tuple[int, ...]:
+    return (*tensor.shape[: tensor.dim() - dims], math.prod(tensor.shape[tensor.dim() - dims :]))
+
+
+def with_copies(
+    plan: Callable[..., Callable[..., Any]],
+    matrices: Sequence[Tensor | None],
+    vectors: Sequence[Tensor | None],
+    dims: int,
+) -> Callable[..., Any]:
+    """`plan(*matrices, *vectors)`, after contiguous copies of those that the kernels cannot walk."""
+    awkward = [tensor is not None and as_rows(tensor, dims) is None for tensor in matrices]
+    awkward += [tensor is not None and not tensor.is_contiguous() for tensor in vectors]
+    if not any(awkward):
+        return plan(*matrices, *vectors)
+
+    def tidy(tensors: Sequence[Any]) -> list[Any]:
+        return [tensor.contiguous() if copy else tensor for tensor, copy in zip(tensors, awkward, strict=True)]
+
+    run = plan(*tidy([*matrices, *vectors]))
+    return lambda *tensors: run(*tidy(tensors))
+
+
+def _plan_copies(weight: Tensor | None, bias: Tensor | None, width: int) -> Callable[..., Any] | None:
+    given, pitch = weight if weight is not None else bias, (width // 8 + 2) * 8
+    if given is None:
+        return None
+    dtypes = [None if each is None else each.dtype for each in (weight, bias)]
+    new_weight, new_bias = (allocator(given.device, [8, pitch], dtype) if dtype else type(None) for dtype in dtypes)
+    programs, examples = ceil_div(pitch, _SHIFT_BLOCK), [*dtypes, weight, bias]
+    launch = prepare(shift_copies, given.device, programs, examples, warps=8, width=width, BLOCK=_SHIFT_BLOCK)
+
+    def run(weight: Tensor | None, bias: Tensor | None) -> tuple[Any, Any]:
+        tables = new_weight(), new_bias()
+        launch(*tables, weight, bias)
+        return tables
+
+    return run
+
+
+def plan_forward(
+    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, dims: int, eps: float, centred: bool
+) -> Callable[..., Any]:
+    """A function of the four tensors, which returns the result, and with a residual also the sum."""
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    allocate, shape, eps = allocator(x.device, x.shape, dtype), row_shape(x, dims), float(eps)
+
+    def plan(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Callable[..., Any]:
+        operands = [as_rows(x, dims), None if residual is None else as_rows(residual, dims), Operand.new(dtype, shape)]
+        cover = rows.cover(shape, len(shape) - 1, operands, WIDE if shape[-1] > 4096 else FORWARD)
+        copy = _plan_copies(weight, bias, shape[-1]) if cover.tile.edges.value else None
+        vectors = [each.dtype if copy and each is not None else each for each in (weight, bias)]
+        examples: list[Example] = [dtype, None if residual is None else dtype, x, residual, *vectors, eps]
+        launch = rows.prepare_visits(norm_forward, x.device, cover, examples, 1 + centred, CENTRED=centred)
+
+        def run(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Any:
+            out, total = allocate(), None if residual is None else allocate()
+            if copy:
+                weight, bias = copy(weight, bias)
+            launch(out, total, x, residual, weight, bias, eps)
+            return out if total is None else (out, total)
+
+        return run
+
+    if not x.numel():
+        return lambda x, residual, weight, bias: allocate() if residual is None else (allocate(), allocate())
+    return with_copies(plan, [x, residual], [weight, bias], dims)
