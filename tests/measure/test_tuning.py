@@ -12,7 +12,7 @@ import torch
 import hybrid
 from bench import dispatch as dispatch_bench
 from hybrid import ops
-from hybrid.cli import main, reports
+from hybrid.cli import main
 from hybrid.core import dispatch, tuning_file, tuning_keys
 from hybrid.core.op import ops_by_name
 from hybrid.core.samples import Make

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hybrid
 from hybrid.core.op import FLOATS
+from hybrid.core.samples import Make
 from hybrid.runtime.tensors import tensors_in
 from tests.accuracy import assert_accurate, widened
 from tests.ops.contract import TENSOR_OPS, assert_same_bits, gradients_of, is_differentiable, kernels, results, samples

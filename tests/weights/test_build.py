@@ -7,6 +7,7 @@ import torch
 
 import hybrid
 from hybrid import weights
+from hybrid.core.samples import Make
 from tests.weights import oracle
 from tests.weights.oracle import assert_matches, stacked
 

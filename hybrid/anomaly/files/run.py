@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.anomaly.detector import AnomalyDetector
 from hybrid.anomaly.files import places
 from hybrid.anomaly.files.cells import printable
 from hybrid.anomaly.files.events import Event, find_events, ranked
@@ -19,7 +20,6 @@ from hybrid.anomaly.files.sharding import ShardedDetector
 from hybrid.anomaly.files.sheet import MOST_SERIES, Series, Sheet, interpret
 from hybrid.anomaly.files.table import read_table
 from hybrid.anomaly.files.writing import has_scores, output_header, write_scores
-from hybrid.anomaly.detector import AnomalyDetector
 from hybrid.runtime.devices import chosen_device
 
 _DEFAULTS = Model(preset="default", probation=750, seed=0)

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.anomaly.detector import AnomalyDetector
 from hybrid.anomaly.files.sharding import ShardedDetector
 from hybrid.anomaly.files.sheet import Series, Sheet
-from hybrid.anomaly.detector import AnomalyDetector
 
 Detector = AnomalyDetector | ShardedDetector
 Track = Callable[[Sequence[Any], str], Iterable[Any]]

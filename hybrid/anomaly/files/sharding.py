@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from hybrid.anomaly.files.ranks import Ranks
 from hybrid.anomaly.detector import AnomalyDetector
+from hybrid.anomaly.files.ranks import Ranks
 
 _HOST = torch.device("cpu")
 _SERIES_A_MESSAGE = 16  # each is megabytes, and a message is copied several times on its way
