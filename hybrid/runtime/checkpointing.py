@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from hybrid.runtime import private, probes
-from hybrid.runtime.open_checkpoints import OpenCheckpoint, is_called_by_checkpoint
+from hybrid.runtime.open_checkpoints import OpenCheckpoint, is_called_by_checkpoint, is_checkpoints_hook
 
 T = TypeVar("T")
 
@@ -67,7 +67,7 @@ def _recorded_results(name: str) -> list[list[Any]]:
 
 def _replay(results: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = _replaying.results, _replaying.outer_hooks
-    _replaying.results, _replaying.outer_hooks = iter(results), len(private.checkpoint_finder.packing_hooks())
+    _replaying.results, _replaying.outer_hooks = iter(results), len(private.packing_hooks())
     try:
         return function(*args, **kwargs)
     finally:
@@ -76,11 +76,18 @@ def _replay(results: list[Any], function: Callable[..., Any], /, *args: Any, **k
 
 def _open_checkpoints(needed_by: str | None) -> Iterable[OpenCheckpoint]:
     """Those outside a replay are left out: they have recorded this call already."""
-    if finder := private.checkpoint_finder:
-        return finder.find(_replaying.outer_hooks, until=_replay.__code__)
-    if needed_by and is_called_by_checkpoint():
+    if not (private.is_in_use("checkpoint_finder") or _is_in_checkpoint()):
+        return ()
+    if find := private.checkpoint_finder:
+        return find(_replaying.outer_hooks, until=_replay.__code__)
+    if needed_by:
         raise RuntimeError(
             f"{needed_by} cannot reach a checkpoint's recomputation in torch {torch.__version__}, so it cannot be used "
             f"with one ({probes.failures['checkpoint_finder']})"
         )
     return ()
+
+
+def _is_in_checkpoint() -> bool:
+    """Slow, but not misled by other hooks and autograd Functions. Wrappers of modules leave a hook and no frame."""
+    return is_called_by_checkpoint() or any(map(is_checkpoints_hook, private.packing_hooks()))

@@ -24,6 +24,11 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def is_in_use(name: str) -> bool:
+    """Whether this part has been probed, and passed."""
+    return name in globals() and globals()[name] is not probes.parts[name].plain
+
+
 def forget() -> None:
     """Each part is resolved again at its next use."""
     probes.failures.clear()

@@ -208,6 +208,8 @@ del sys.modules["triton"]
 hybrid.dispatch.has_triton.cache_clear()
 with hybrid.use("triton"):
     hybrid.ops.logsumexp(hybrid.ops.softmax(x.cuda() if torch.cuda.is_available() else x, 1), (0, 1)).backward()
+    with torch.autograd.graph.save_on_cpu():  # hooks, as under a checkpoint
+        hybrid.ops.softmax(x.cuda() if torch.cuda.is_available() else x, 1)
 assert "torch._dynamo" not in sys.modules
 """
     done = subprocess.run(
