@@ -1,7 +1,9 @@
 """Compiles a Triton kernel for one kind of call, and launches its cubin through our launcher."""
 
+import contextlib
 import functools
 import math
+import re
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,22 +14,33 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.errors import OutOfResources, PTXASError
 
 from hybrid import ptx
 from hybrid.core import registry
 from hybrid.core.dispatch import interpreting
-from hybrid.ptx import driver, source
+from hybrid.kernels import gpu
+from hybrid.ptx import source
+from hybrid.ptx.driver import CannotLaunch
 from hybrid.ptx.signature import declared_signature, entries
+
+
+class Absent:
+    """As an example: the kernel gets None there, and the launch takes no argument for it."""
+
+
+ABSENT = Absent()
 
 Launch = Callable[..., None]
 # A tensor stands for its dtype and alignment, a dtype for a new tensor, and a number for its type.
-Example = torch.Tensor | torch.dtype | float | int | None
+Example = torch.Tensor | torch.dtype | float | int | Absent | None
 
 TRITON_TYPES = {
     torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
     torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8", torch.bool: "u1",
 }  # fmt: skip
 _SCRATCH_POINTERS = 2  # Triton appends them to every kernel
+_PTXAS_LACKS_ROOM = re.compile(r"too much|too many|insufficient|allocation failed", re.IGNORECASE)
 
 
 class Slot(NamedTuple):
@@ -84,25 +97,48 @@ def prepare(
     """A launch that takes the kernel's leading arguments, like `examples`. The others are `fixed`.
 
     For a persistent kernel, `programs` is a function of how many can run at once.
+    Raises CannotLaunch if the kernel needs more than the device has.
     """
     if not programs:
         return lambda *args: None
     if interpreting():
-        return functools.partial(_interpret, kernel, programs(3) if callable(programs) else programs, fixed)
+        count = programs(3) if callable(programs) else programs
+        return _filling_in(examples, functools.partial(_interpret, kernel, count, fixed))
     values: list[int] = []
     classes = [_dynamic(example) for example in examples]
     for parameter in kernel.params[len(examples) :]:
         value = fixed[parameter.name]
         classes.append(Constant(value) if parameter.is_constexpr else _fixed(value, parameter, values))
     built, ours = _compiled_for(device, kernel, tuple(classes), warps, max_registers)
+    if (needed := built.metadata.shared) > (most := gpu.info(device).max_shared):
+        raise CannotLaunch(f"{kernel.__name__} needs {needed:,} bytes of shared memory, and this GPU has {most:,}")
     if callable(programs):
         at_once = ours.occupancy(32 * warps, built.metadata.shared, device).blocks if ours else 0
         programs = programs(at_once)
     if ours is None:
         rest = [fixed[parameter.name] for parameter in kernel.params[len(examples) :]]
-        return functools.partial(_launch_by_triton, built, device, programs, rest)
+        return _filling_in(examples, functools.partial(_launch_by_triton, built, device, programs, rest))
     kinds, trailing = "".join(map(_kind, examples)), values + [0] * _SCRATCH_POINTERS
     return ours.prepare(device.index, programs, 32 * warps, built.metadata.shared, kinds, trailing)
+
+
+def with_most_stages(stages: int, attempt: Callable[[int], Launch]) -> Launch:
+    """`attempt(stages)`, or the deepest shorter pipeline that fits. Only the compiler knows what a stage takes."""
+    for count in range(stages, 1, -1):
+        with contextlib.suppress(CannotLaunch):
+            return attempt(count)
+    return attempt(1)
+
+
+def _filling_in(examples: Sequence[Example], launch: Launch) -> Launch:
+    """For a `launch` that wants None in the place of each absent argument."""
+    absent = [example is ABSENT for example in examples]
+
+    def filled(*args: Any) -> None:
+        given = iter(args)
+        launch(*(None if missing else next(given) for missing in absent))
+
+    return filled if any(absent) else launch
 
 
 def _compiled_for(
@@ -111,13 +147,13 @@ def _compiled_for(
     key = kernel.fn, classes, warps, max_registers, device.index
     with _lock:
         if key not in _compiled:
-            built = compile_for(driver.active.info(device.index).arch, kernel, classes, warps, max_registers)
+            built = compile_for(gpu.info(device).arch, kernel, classes, warps, max_registers)
             _compiled[key] = Compiled(built, _adopt(built, classes))
         return _compiled[key]
 
 
 def _dynamic(example: Example) -> Slot | Constant:
-    if example is None:
+    if example is None or example is ABSENT:
         return Constant(None)
     if isinstance(example, torch.Tensor):
         return Slot("*" + TRITON_TYPES[example.dtype], 1 if example.data_ptr() % 16 else 16)
@@ -129,12 +165,17 @@ def _dynamic(example: Example) -> Slot | Constant:
 def _fixed(value: Any, parameter: Any, values: list[int]) -> Any:
     """Triton vectorises only what it knows to be aligned, so integers are classed by their divisors."""
     if isinstance(value, tuple):
-        return tuple(_fixed(item, parameter, values) for item in value)
+        return _like(value, [_fixed(item, parameter, values) for item in value])
     if value is None or (value in (0, 1) and not parameter.do_not_specialize):
         return Constant(value)
     values.append(value)
     divisor = 1 if parameter.do_not_specialize else math.gcd(value, 8)
     return Slot("i32" if -(2**31) <= value < 2**31 else "i64", divisor)
+
+
+def _like(model: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    """A named tuple's fields keep their names inside the kernel."""
+    return getattr(model, "_make", tuple)(items)
 
 
 def _leaves(node: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...], Slot | Constant]]:
@@ -146,7 +187,7 @@ def _leaves(node: Any, path: tuple[int, ...] = ()) -> list[tuple[tuple[int, ...]
 def _type(node: Any) -> Any:
     if isinstance(node, Slot | Constant):
         return node.type if isinstance(node, Slot) else "constexpr"
-    return tuple(map(_type, node))
+    return _like(node, [_type(child) for child in node])
 
 
 def compile_for(arch: int, kernel: Any, classes: tuple[Any, ...], warps: int, max_registers: int | None) -> Any:
@@ -157,8 +198,15 @@ def compile_for(arch: int, kernel: Any, classes: tuple[Any, ...], warps: int, ma
     hints = {path: [["tt.divisibility", slot.divisor]] for path, slot in slots if slot.divisor > 1}
     program = ASTSource(kernel, dict(zip(kernel.arg_names, _type(classes), strict=True)), constants, hints)
     # Flushing to zero in libdevice would lose the subnormal results that torch keeps.
-    options = {"num_warps": warps, "maxnreg": max_registers, "enable_reflect_ftz": False}
-    return triton.compile(program, target=GPUTarget("cuda", arch, 32), options=options)
+    options = {"num_warps": warps, "maxnreg": max_registers, "enable_reflect_ftz": False, "enable_fp_fusion": True}
+    try:
+        return triton.compile(program, target=GPUTarget("cuda", arch, 32), options=options)
+    except (OutOfResources, PTXASError) as error:
+        lines = str(error).splitlines()
+        why = lines[0] if isinstance(error, OutOfResources) else next(filter(_PTXAS_LACKS_ROOM.search, lines), None)
+        if why is None:
+            raise
+        raise CannotLaunch(f"{kernel.__name__} does not fit sm_{arch}: {why}") from error
 
 
 def packable_types(compiled: Any, classes: tuple[Any, ...]) -> list[str] | None:
@@ -182,6 +230,9 @@ def _adopt(compiled: Any, classes: tuple[Any, ...]) -> ptx.Kernel | None:
 
 
 def _kind(example: Example) -> str:
+    """Its letter for `Kernel.prepare`."""
+    if example is ABSENT:
+        return ""
     return "n" if example is None else "t" if isinstance(example, torch.Tensor | torch.dtype) else "s"
 
 

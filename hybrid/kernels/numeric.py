@@ -1,7 +1,7 @@
 """Types and device functions that every kernel shares. All that differs in Triton's interpreter is here."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -13,6 +13,13 @@ from hybrid.runtime.strides import Strides, fits_32_bits
 
 INTERPRETING = tl.constexpr(interpreting())
 INF = tl.constexpr(float("inf"))
+
+
+class Steps(NamedTuple):
+    """The strides of an operand that a kernel sees as a matrix. Its rows are a Walk."""
+
+    column: int
+    rows: Strides
 
 
 def index_type(shape: Sequence[int], strides: Sequence[Strides]) -> Any:

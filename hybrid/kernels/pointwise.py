@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
-from hybrid.kernels.launch import Constants, Launch, prepare
-from hybrid.kernels.numeric import convert, index_type, offsets, store
+from hybrid.kernels.launch import ABSENT, Constants, Launch, prepare
+from hybrid.kernels.numeric import Steps, convert, index_type, offsets, store
 from hybrid.runtime.strides import Operand, Walk, ceil_div, ceil_power_of_2, fastest_first, walk
 
 # (bytes of the widest operand a program, warps). Short programs keep the accesses of the whole GPU close together.
@@ -18,10 +18,18 @@ STRAIGHT_TILE = (4096, 8)
 TRANSPOSING_TILE = (32768, 8)
 
 
+class Operands(NamedTuple):
+    out: Steps
+    out2: Steps
+    a: Steps
+    b: Steps
+    c: Steps
+
+
 @triton.jit
-def _addresses(base: tl.tensor, strides: tl.tuple, place: tl.tuple) -> tl.tensor:
+def _addresses(base: tl.tensor, strides: Steps, place: tl.tuple) -> tl.tensor:
     row, column, sizes = place
-    return base + offsets(row, sizes, strides[1])[:, None] + (column * strides[0])[None, :]
+    return base + offsets(row, sizes, strides.rows)[:, None] + (column * strides.column)[None, :]
 
 
 @triton.jit
@@ -32,7 +40,7 @@ def _tile(
     b: tl.tensor,
     c: tl.tensor,
     scalar: tl.tensor,
-    strides: tl.tuple,
+    strides: Operands,
     place: tl.tuple,
     mask: tl.tensor,
     FORMULA: tl.constexpr,
@@ -41,21 +49,21 @@ def _tile(
 ) -> None:
     x, y, z = scalar, scalar, scalar  # formulas ignore the inputs that they do not have
     if a is not None:
-        x = tl.load(_addresses(a, strides[2], place), mask)
+        x = tl.load(_addresses(a, strides.a, place), mask)
         if COMPUTE is not None:
             x = convert(x, COMPUTE)
     if b is not None:
-        y = convert(tl.load(_addresses(b, strides[3], place), mask), COMPUTE)
+        y = convert(tl.load(_addresses(b, strides.b, place), mask), COMPUTE)
     if c is not None:
-        z = convert(tl.load(_addresses(c, strides[4], place), mask), COMPUTE)
+        z = convert(tl.load(_addresses(c, strides.c, place), mask), COMPUTE)
     if OPTIONS is None:
         result = FORMULA(x, y, z, scalar)
     else:
         result = FORMULA(x, y, z, scalar, OPTIONS)
     if out2 is not None:
-        store(_addresses(out2, strides[1], place), result[1], mask)
-        result = result[0]
-    store(_addresses(out, strides[0], place), result, mask)
+        result, second = result
+        store(_addresses(out2, strides.out2, place), second, mask)
+    store(_addresses(out, strides.out, place), result, mask)
 
 
 @triton.jit
@@ -69,7 +77,7 @@ def pointwise(
     rows: int,
     columns: int,
     sizes: tl.tuple,
-    strides: tl.tuple,
+    strides: Operands,
     FORMULA: tl.constexpr,
     OPTIONS: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -120,7 +128,7 @@ def plan(
     scalar: float | int | None = None,
     options: Constants | None = None,
 ) -> Launch:
-    """The launch takes `(out, out2, a, b, c, scalar)`, with None for those that are not planned.
+    """The launch takes the outputs, the inputs, and the scalar if there is one.
 
     `formula(a, b, c, scalar[, options])` gets values of type `compute`, or as stored if that is None.
     """
@@ -142,12 +150,12 @@ def plan(
         pointwise,
         device,
         ceil_div(rows.length, height) * ceil_div(columns.length, width),
-        [*(slot and slot.example for slot in slots), scalar],
+        [*(slot.example if slot else ABSENT for slot in slots), ABSENT if scalar is None else scalar],
         warps=warps,
         rows=rows.length,
         columns=columns.length,
         sizes=rows.divisors,
-        strides=tuple((across[0], down) for across, down in zip(columns.strides, rows.strides, strict=True)),
+        strides=Operands(*(Steps(step, down) for (step,), down in zip(columns.strides, rows.strides, strict=True))),
         FORMULA=formula,
         OPTIONS=options,
         COMPUTE=compute,

@@ -1,6 +1,5 @@
 """What the declarations of several ops share."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -14,10 +13,12 @@ Dims = int | Sequence[int] | None
 
 
 def rehearse(reference: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> None:
-    """Raises torch's own errors about dims and dtypes, by running the reference on a tiny stand-in."""
+    """Raises torch's own errors about dims and dtypes, by running the reference on a tiny stand-in.
+
+    The arguments must be such that it does not warn: Python has no way to silence one thread's warnings.
+    """
     stand_in = torch.ones([min(size, 1) for size in input.shape], dtype=input.dtype, device="cpu")
-    with warnings.catch_warnings(action="ignore"):
-        reference(stand_in, *args, **kwargs)
+    reference(stand_in, *args, **kwargs)
 
 
 def dims_of(rank: int, dim: Dims) -> tuple[int, ...]:

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels.launch import prepare
+from hybrid.runtime import private
 from hybrid.runtime.strides import ceil_div
 
 _WORDS_A_LAUNCH = 128
@@ -81,7 +82,7 @@ class Table:
         with torch.cuda.device(self._device):
             if torch.cuda.is_current_stream_capturing():
                 return upload_by_arguments(self._words(addresses), self._device)
-            return self._cached(addresses, torch._C._cuda_getCurrentRawStream(self._device.index))
+            return self._cached(addresses, private.current_stream(self._device.index))
 
     def _cached(self, addresses: list[int], stream: int) -> Tensor:
         # A table stays on one stream, which orders its upload, its uses and the reuse of its memory.

@@ -15,28 +15,24 @@ import torch
 import hybrid
 from hybrid.core import dispatch
 from hybrid.core.op import ops_by_name
-from hybrid.kernels import launch
-from hybrid.ops.matmul import kernels as gemm
+from hybrid.kernels import gpu, launch
+from tests.kernels.cards import CARDS
 from tests.ops.contract import gradients_of, results, samples
 
 
-def max_shared(arch):
-    return {80: 163, 90: 227, 100: 227}.get(arch, 99) << 10
-
-
 def compile_instead_of_running(arch, report):
-    seen = set()
+    seen = {}
 
     def compiled_for(device, kernel, classes, warps, max_registers):
         if (key := (kernel.fn, classes, warps)) not in seen:
-            seen.add(key)
-            report(launch.compile_for(arch, kernel, classes, warps, max_registers), classes)
-        return None, None
+            seen[key] = launch.compile_for(arch, kernel, classes, warps, max_registers)
+            report(seen[key], classes)
+        return seen[key], None
 
     launch._compiled_for = compiled_for
     launch._launch_by_triton = lambda *args: None
     dispatch._device_obstacle = lambda *args: None
-    gemm.arch_of = lambda device: arch
+    gpu.info = lambda device: CARDS[arch]
 
 
 def describe(compiled, classes):
@@ -46,7 +42,7 @@ def describe(compiled, classes):
         "packable": launch.packable_types(compiled, classes) is not None,
         "wide_loads": bool(re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", text)),
         "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.(f|bf)\d\d", text)),
-        "fits": compiled.metadata.shared <= max_shared(compiled.metadata.target.arch),
+        "fits": compiled.metadata.shared <= CARDS[compiled.metadata.target.arch].max_shared,
         "tf32": ".tf32" in text,
         "tensor_cores": bool(re.search(r"\b(wgmma|mma\.sync)", text)),
         "async_copies": bool(re.search(r"cp\.async\.cg.*0x10", text)),

@@ -11,7 +11,7 @@ from torch import Tensor
 from hybrid.ptx.launcher import is_dense
 from hybrid.runtime.strides import Operand, accumulator, allocator, extent
 
-KERNELS = {"triton": "hybrid.ops.assign.kernels", "ptx": "hybrid.ops.emitted"}
+KERNELS = {"triton": "hybrid.ops.assign.kernels", "ptx": "hybrid.ops.assign.emitted"}
 
 
 def _kernels(backend: str) -> Any:
@@ -42,7 +42,7 @@ def _plan_unaliasing(out: Tensor, source: Tensor) -> Callable[[Tensor, Tensor], 
 def plan_copy(backend: str, dst: Tensor, src: Tensor, non_blocking: bool = False) -> Callable[..., Any]:
     launch = _kernels(backend).copy(dst, Operand.of(dst), Operand.of(src, dst.shape))
     unaliased = _plan_unaliasing(dst, src)
-    return lambda dst, src, non_blocking=False: launch(dst, None, unaliased(dst, src), None, None, None)
+    return lambda dst, src, non_blocking=False: launch(dst, unaliased(dst, src))
 
 
 def _without_repeats(x: Tensor) -> Tensor:
@@ -65,7 +65,7 @@ def plan_fill(backend: str, x: Tensor, value: Any) -> Callable[..., Any]:
         if not low <= value <= high:  # torch knows which of these are errors, and what the others become
             # Two elements, since for one the CPU skips the overflow check of the 16-bit floats.
             value = torch.empty(2, dtype=dtype, device="cpu").fill_(value)[0].item()
-        launch(x, None, None, None, None, number(value))
+        launch(x, number(value))
 
     return run
 
@@ -92,7 +92,7 @@ def plan_axpy(backend: str, alpha: float, x: Tensor, y: Tensor, out: Tensor | No
         def run_into(alpha: float, x: Tensor, y: Tensor, out: Tensor) -> None:
             if abs(alpha) > largest:
                 _refuse_unless_infinite(alpha)
-            launch(out, None, clean_x(out, x), clean_y(out, y), None, alpha)
+            launch(out, clean_x(out, x), clean_y(out, y), alpha)
 
         return run_into
     allocate = allocator(x.device, shape, dtype, target.strides)
@@ -101,7 +101,7 @@ def plan_axpy(backend: str, alpha: float, x: Tensor, y: Tensor, out: Tensor | No
         if abs(alpha) > largest:
             _refuse_unless_infinite(alpha)
         out = allocate()
-        launch(out, None, x, y, None, alpha)
+        launch(out, x, y, alpha)
         return out
 
     return run

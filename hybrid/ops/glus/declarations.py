@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
-from hybrid.ops import emitted
 from hybrid.ops.common import layouts
+from hybrid.ops.glus import emitted
 from hybrid.runtime.strides import Operand, allocator
 
 
@@ -68,7 +68,7 @@ def _plan(backend: str, *args: Any) -> Callable[..., Any]:
     like, dtype, backward = torch.broadcast_tensors(*inputs)[0], torch.result_type(*inputs[:2]), len(inputs) == 3
     operands = [Operand.new(dtype, like.shape)] * (1 + backward), [Operand.of(each, like.shape) for each in inputs]
     if backend == "ptx":
-        launch = emitted.glu(like, *operands, activation)
+        launch = emitted.plan(like, *operands, activation)
     else:
         from hybrid.ops.glus import kernels
 
@@ -76,11 +76,11 @@ def _plan(backend: str, *args: Any) -> Callable[..., Any]:
     allocate = allocator(like.device, like.shape, dtype)
 
     def forward(gate: Tensor, up: Tensor, *options: Any) -> Tensor:
-        launch(out := allocate(), None, gate, up, None, None)
+        launch(out := allocate(), gate, up)
         return out
 
     def gradients(gate: Tensor, up: Tensor, grad: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
-        launch(for_gate := allocate(), for_up := allocate(), gate, up, grad, None)
+        launch(for_gate := allocate(), for_up := allocate(), gate, up, grad)
         return for_gate, for_up
 
     return gradients if backward else forward

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid.kernels import gpu
 from hybrid.kernels.numeric import convert, index_type, offsets, store
-from hybrid.ptx import driver
 from hybrid.runtime.strides import Strides, ceil_div, contiguous_strides, walk
 
 GROUP = tl.constexpr(8)  # rows of tiles that run together, so that they share operands in L2
@@ -24,7 +24,7 @@ class Tile(NamedTuple):
 
 
 def arch_of(device: torch.device) -> int:
-    return driver.active.info(device.index).arch if device.type == "cuda" else 90  # an H100's tiles for the interpreter
+    return gpu.info(device).arch
 
 
 class Matrices(NamedTuple):

@@ -1,6 +1,7 @@
 """sum, mean, amax, amin, argmax, var and logsumexp, over any dims."""
 
 import math
+import numbers
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -80,6 +81,13 @@ def _var_request(dim: Dims, unbiased: bool | None, keepdim: bool, correction: fl
     if unbiased is not None and (correction is not None or not isinstance(unbiased, bool)):
         raise TypeError("var(): give either unbiased, a bool, or correction")
     return Request(dim, keepdim, None, int(unbiased is not False) if correction is None else correction)
+
+
+def _check_var(input: Tensor, dim: Dims, unbiased: bool | None, keepdim: bool, correction: Any, out: Out) -> None:
+    request = _var_request(dim, unbiased, keepdim, correction)
+    # With the real correction, the stand-in would have no degree of freedom left, and torch would warn.
+    valid = isinstance(request.correction, numbers.Real | Tensor)
+    rehearse(torch.var, input, request.dim, correction=-1 if valid else correction, keepdim=keepdim)
 
 
 def _logsumexp(
@@ -163,38 +171,36 @@ def _declare(
     """`read` takes the arguments between `input` and `out`."""
 
     def check(input: Tensor, *rest: Any) -> None:
-        rehearse(op.call_reference, input, *rest[:-1], None)
+        *settings, _ = rest
+        rehearse(op.call_reference, input, *settings, None)
 
     def supports(input: Tensor, *rest: Any) -> bool | str:
-        if list(tensors_in(rest[:-1])):  # a plan is kept by a tensor's layout, not by its value
+        *settings, out = rest
+        if list(tensors_in(settings)):  # a plan is kept by a tensor's layout, not by its value
             return "a tensor as dim or correction is left to torch"
-        return "out= is left to torch" if rest[-1] is not None else widens(input.dtype, read(*rest[:-1]).dtype)
+        return "out= is left to torch" if out is not None else widens(input.dtype, read(*settings).dtype)
+
+    def request_in(rest: Sequence[Any]) -> Request:
+        *settings, _ = rest
+        return read(*settings)
 
     def backward(grad: Tensor, result: Tensor, input: Tensor, *rest: Any) -> Tensor | None:
-        return gradient and gradient(grad, result, input, read(*rest[:-1]))
+        return gradient and gradient(grad, result, input, request_in(rest))
 
     def plan(input: Tensor, *rest: Any) -> Callable[..., Tensor]:
         from hybrid.kernels import reduce
 
-        dim, keepdim, dtype, correction = read(*rest[:-1])
+        dim, keepdim, dtype, correction = request_in(rest)
         dtype = torch.int64 if name == "argmax" else dtype or input.dtype
         return reduce.plan(name, input, dims_of(input.dim(), dim), keepdim, dtype, correction)
 
     def plan_ptx(input: Tensor, *rest: Any) -> Callable[..., Tensor]:
-        dim, keepdim, dtype, _ = read(*rest[:-1])
+        dim, keepdim, dtype, _ = request_in(rest)
         return emitted.plan(name, input, dims_of(input.dim(), dim), keepdim, dtype or input.dtype)
 
-    options = {"samples": _samples, "bench": lambda make, size: (make.rows(size), -1), **options}
+    options = {"samples": _samples, "bench": lambda make, size: (make.rows(size), -1), "check": check, **options}
     op = define_op(
-        name,
-        reference,
-        module="ops",
-        backward=backward,
-        saves=saves,
-        mutates=["out"],
-        check=check,
-        fusible=True,
-        **options,
+        name, reference, module="ops", backward=backward, saves=saves, mutates=["out"], fusible=True, **options
     )
     op.register("triton", supports=supports, dtypes=FLOATS, entry="reduce_rows", planned=True)(plan)
     if name in emitted.REDUCERS:
@@ -213,5 +219,5 @@ mean = _declare("mean", _mean, _mean_gradient, [])
 amax = _declare("amax", _amax, _extreme_gradient, ["input", "result"])
 amin = _declare("amin", _amin, _extreme_gradient, ["input", "result"])
 argmax = _declare("argmax", _argmax, None, [])
-var = _declare("var", _var, _var_gradient, ["input"], _var_request, samples=_var_samples)
+var = _declare("var", _var, _var_gradient, ["input"], _var_request, samples=_var_samples, check=_check_var)
 logsumexp = _declare("logsumexp", _logsumexp, _logsumexp_gradient, ["input", "result"], autocast=_autocast)

@@ -1,6 +1,5 @@
 """softmax and log_softmax."""
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -77,13 +76,16 @@ def _plan_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype, l
 
 
 def _declare(name: str, reference: Callable[..., Tensor], log: bool) -> Op:
+    def check(input: Tensor, dim: int | None, dtype: torch.dtype | None) -> None:
+        rehearse(reference, input, -1 if dim is None else dim, dtype)  # an implicit dim would warn
+
     op = define_op(
         name,
         reference,
         module="ops",
         backward=lambda grad, result, input, dim, dtype: softmax_backward(grad, result, dim, input.dtype, log),
         saves=["result"],
-        check=functools.partial(rehearse, reference),
+        check=check,
         autocast=_autocast,
         samples=_samples,
         bench=lambda make, size: (make.rows(size), -1),

@@ -205,7 +205,7 @@ def _plan_forward_in_passes(x: Tensor, dim: int, target: Operand, log: bool) -> 
     def run(x: Tensor, *options: Any) -> Tensor:
         out, peak, total = allocate(), new_statistic(), new_statistic()
         summarise(x, peak, total)
-        finish(out, None, x, peak, total, None)
+        finish(out, x, peak, total)
         return out
 
     return run
@@ -242,9 +242,9 @@ def _plan_backward_in_passes(grad: Tensor, y: Tensor, dim: int, target: Operand,
         out, total, terms = allocate(), new_statistic(), grad
         if multiply:
             terms = new_terms()
-            multiply(terms, None, grad, y, None, None)
+            multiply(terms, grad, y)
         add_up(terms, total, None)
-        finish(out, None, grad, y, total, None)
+        finish(out, grad, y, total)
         return out
 
     return run
