@@ -33,6 +33,11 @@ class Layout:
     value_levels: int
     value_nodes: int
 
+    @property
+    def program(self) -> tuple[Tensor, Tensor, Tensor, int, int]:
+        """In the order of `circuit_evaluate`'s parameters."""
+        return self.levels, self.starts, self.terms, self.value_levels, self.value_nodes
+
     def to(self, device: torch.device) -> "Layout":
         moved: dict = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
         return replace(self, **moved)

@@ -1,26 +1,36 @@
 """A descriptor's arrays."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from hybrid.emit.types import INTEGERS, NARROW, REGISTERS, widened
-from hybrid.emit.values import EmitError, Step, Value, pack, unpack
-
-if TYPE_CHECKING:
-    from hybrid.emit.descriptor import Descriptor
+from hybrid.emit.values import Builder, EmitError, Step, Value, Variable, pack, unpack
 
 VECTOR_BYTES = 16
 INDEX_BITS = 56  # of an error word; the binding's number, from 1, is above them
+
+
+class Owner(Builder, Protocol):
+    """What an array needs of its descriptor."""
+
+    bindings: list["Binding"]
+    error_word: "Binding | None"
+
+    def new_value(self, dtype: torch.dtype) -> Value: ...
+    def variable(self, initial: Any, dtype: torch.dtype | None = None) -> Variable: ...
+    def when(self, condition: Value) -> AbstractContextManager[None]: ...
+    def otherwise(self) -> AbstractContextManager[None]: ...
 
 
 @dataclass(eq=False)
 class Binding:
     """`binding[index]` reads an element, and `binding[index] = value` writes one."""
 
-    descriptor: "Descriptor"
+    descriptor: Owner
     name: str
     dtype: torch.dtype
     space: str  # "global", "read_only" or "shared"

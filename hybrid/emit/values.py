@@ -2,15 +2,12 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from hybrid.emit.types import FLOATS, INTEGERS, NARROW, NUMBERS, REGISTERS, SIGNED, STORABLE, widened
 from hybrid.runtime.strides import dtype_name
-
-if TYPE_CHECKING:
-    from hybrid.emit.descriptor import Descriptor
 
 _BITS = INTEGERS | {torch.bool}
 
@@ -26,6 +23,15 @@ class Step:
     operands: tuple["Value", ...]
     detail: Any = None
     bodies: tuple[list["Step"], ...] = ()
+
+
+class Builder(Protocol):
+    """What a value needs of its descriptor."""
+
+    def constant(self, number: Any, dtype: torch.dtype) -> "Value": ...
+    def operand(self, op: str, given: Any, dtype: torch.dtype) -> "Value": ...
+    def compute(self, op: str, dtype: torch.dtype, *operands: "Value", detail: Any = None) -> "Value": ...
+    def add(self, step: Step) -> Step: ...
 
 
 def _operator(
@@ -44,7 +50,7 @@ class Value:
 
     __slots__ = ("constant", "descriptor", "dtype", "scope")
 
-    def __init__(self, descriptor: "Descriptor", dtype: torch.dtype, scope: Any, constant: Any = None) -> None:
+    def __init__(self, descriptor: Builder, dtype: torch.dtype, scope: Any, constant: Any = None) -> None:
         self.descriptor, self.dtype, self.scope, self.constant = descriptor, dtype, scope, constant
 
     __add__, __radd__ = _operator("add", NUMBERS), _operator("add", NUMBERS, reflected=True)

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.functions import precision_for
 from hybrid.emit.types import widened
-from hybrid.emit.values import Value
+from hybrid.emit.values import Builder, Value
 from hybrid.fusion.rules import COMPARING, LOGICAL, RULES, Slopes
 from hybrid.fusion.scalars import Scalar
 from hybrid.fusion.tracing import Node
@@ -88,7 +87,7 @@ class Formula:
         return gradients
 
 
-def _operand(kernel: Descriptor, node: Node, name: str, values: dict[int, Value]) -> Any:
+def _operand(kernel: Builder, node: Node, name: str, values: dict[int, Value]) -> Any:
     given = node.operands[name]
     if given is None or type(given) is str:
         return given

@@ -17,8 +17,7 @@ def arguments(layout: Layout, log_true: Tensor, log_false: Tensor, question: str
     """Those of `circuit_evaluate`."""
     if layout.columns is not None:
         log_true, log_false = log_true[..., layout.columns], log_false[..., layout.columns]
-    program = layout.levels, layout.starts, layout.terms, layout.value_levels, layout.value_nodes
-    return log_true, log_false, *program, question
+    return log_true, log_false, *layout.program, question
 
 
 def evaluate(layout: Layout, log_true: Tensor, log_false: Tensor, question: str) -> tuple[Tensor, Tensor]:

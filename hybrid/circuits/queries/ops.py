@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid.circuits.one_hot import one_hot_layout
 from hybrid.circuits.queries import launches, reference
 from hybrid.core.op import define_op
 from hybrid.core.samples import Make
@@ -45,16 +46,15 @@ def _evaluate(
 
 
 def _results(log_true: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
-    tables = 0 if args[-1] == "count" else 2
+    *_, question = args
+    tables = 0 if question == "count" else 2
     return log_true.new_empty(log_true.shape[:-1]), log_true.new_empty(tables, *log_true.shape)
 
 
 def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    from hybrid.circuits.constraints import exactly_one
-
-    circuit = exactly_one(37).to(make.device)
+    layout = one_hot_layout(37).to(torch.device(make.device))
     for question in launches.QUESTIONS:
-        yield circuit._arguments(make(5, 37), make(5, 37), question)
+        yield make(5, 37), make(5, 37), *layout.program, question
 
 
 circuit_evaluate = define_op(
