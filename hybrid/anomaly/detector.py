@@ -1,12 +1,13 @@
 """Online anomaly detection on many series: values and timestamps in, scores out."""
 
+import contextlib
 import copy
 import dataclasses
 import json
 import math
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
@@ -16,14 +17,15 @@ from hybrid.anomaly import scoring
 from hybrid.anomaly.presets import PRESETS, Member, Preset
 from hybrid.htm import capacity, checkpoint
 from hybrid.htm.arrays import as_numbers, as_seconds, is_nested, pad_series
-from hybrid.htm.inputs import device_of
-from hybrid.htm.modules import HTM, Device
+from hybrid.htm.inputs import Device, device_of
+from hybrid.htm.modules import HTM
 
 _KIND = "AnomalyDetector"
 _VERSION = 1
 # Model steps in one piece of a call. Each takes about 2 KB while it is encoded.
 _GPU_PIECE = 1 << 19
 _CPU_PIECE = 1 << 15
+_MOST_COPIED = 256 << 20  # bytes of models; a copy of more would slow a short call, and halve the series that fit
 
 
 @dataclasses.dataclass(frozen=True)
@@ -215,11 +217,38 @@ class AnomalyDetector:
         lengths: [series], how many of the rows each series has.
         """
         values, seconds, lengths = _read_rows(len(self._names), values, timestamps, lengths)
+        with self._undone_on_error(values.shape[1]):
+            return self._update(values, seconds, lengths)
+
+    def _piece_rows(self) -> int:
+        return max(1, (_CPU_PIECE if self.device.type == "cpu" else _GPU_PIECE) // max(1, self._model.streams))
+
+    @contextlib.contextmanager
+    def _undone_on_error(self, rows: int) -> Iterator[None]:
+        """Scoring allocates after the models have learned. Small models are put back if that fails.
+
+        For large ones, the memory that scoring needs is tried first, so that a lack of it shows before they learn.
+        """
+        state, models = self._state, self._model.state
+        copied = models.clone() if models.nbytes <= _MOST_COPIED else None
+        if copied is None:
+            models.new_empty(scoring.scratch_bytes(self.preset, len(self._names), min(rows, self._piece_rows())))
+        try:
+            yield
+        except BaseException as error:
+            if copied is None:
+                error.add_note("The detector may have learned some of these rows. Load it from its last save.")
+            else:
+                models.copy_(copied)
+                self._state = state
+            raise
+
+    def _update(self, values: torch.Tensor, seconds: torch.Tensor, lengths: torch.Tensor) -> Detections:
         device, (series, rows) = self.device, values.shape
         lengths = lengths.to(device)[:, None]
         scores = torch.empty((3, series, rows), dtype=torch.float32, device=device)
         missing = torch.empty((series, rows), dtype=torch.bool, device=device)
-        step = max(1, (_CPU_PIECE if device.type == "cpu" else _GPU_PIECE) // max(1, self._model.streams))
+        step = self._piece_rows()
         for start in range(0, rows if series else 0, step):
             piece = slice(start, start + step)
             given = torch.arange(start, min(rows, start + step), device=device) < lengths

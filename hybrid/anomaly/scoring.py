@@ -56,6 +56,11 @@ def check_state(preset: Preset, state: State, series: int) -> None:
             raise ValueError(f"its {key} holds impossible values")
 
 
+def scratch_bytes(preset: Preset, series: int, rows: int) -> int:
+    """About the most that `Piece.score` holds at once: 8 int64 for each remembered row, and 32 for each new one."""
+    return series * 64 * (likelihood.history_rows(preset.window) + 4 * rows)
+
+
 def _continue(state: State, key: str, new: torch.Tensor) -> torch.Tensor:
     """The remembered rows, then the new ones."""
     return torch.cat([state[key].view(len(new), -1), new.to(state[key].dtype)], 1)

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import os
-import shutil
 import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid.core import registry
+from hybrid.runtime import atomic
 
 VARIABLE = "HYBRID_TUNING_FILE"
 OFF = "off"
@@ -230,14 +230,5 @@ def _write(path: Path, stored: Choices) -> None:
     content = f'{{"format": {FORMAT}, "choices": [\n{lines}\n]}}\n'.encode()
     if len(content) > MOST_BYTES:
         raise ValueError(f"{path} would pass {MOST_BYTES >> 20} MiB; `hybrid tune --clear` empties it")
-    partial = Path(f"{path}.partial")  # the lock makes it ours
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with atomic.replacing(path) as draft:
+        draft.write_bytes(content)

@@ -4,11 +4,9 @@ import dataclasses
 import hashlib
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,12 +14,37 @@ from torch import Tensor
 from hybrid.htm import capacity, inputs
 from hybrid.htm.config import Config
 from hybrid.htm.invariants import check_state
-from hybrid.htm.layout import state_layout
-from hybrid.htm.modules import HTM, Device, Model, SpatialPooler, TemporalMemory
+from hybrid.htm.layout import Spec, state_layout
+from hybrid.runtime import atomic
 
 FORMAT, VERSION = "hybrid.htm", "1"
-_MODELS: dict[str, type[Model]] = {model.kind: model for model in (HTM, SpatialPooler, TemporalMemory)}
 _STREAMS_AT_ONCE = 32  # a strided copy between devices goes through a temporary on the GPU
+
+
+class Model(Protocol):
+    """What a checkpoint needs of a module."""
+
+    kind: ClassVar[str]
+    state: Tensor
+
+    @property
+    def config(self) -> Config: ...
+
+    @classmethod
+    def spec_of(cls, config: Config) -> Spec: ...
+
+    @classmethod
+    def _from_state(cls, config: Config, state: Tensor) -> Self: ...
+
+
+_MODELS: dict[str, type[Model]] = {}
+M = TypeVar("M", bound=type[Model])
+
+
+def loadable(model: M) -> M:
+    """Decorates the class that `read` makes of a file with its `kind` of fields."""
+    _MODELS[model.kind] = model
+    return model
 
 
 class CheckpointError(ValueError):
@@ -57,7 +80,6 @@ def _sort_metadata(file: BinaryIO) -> None:
     if len(text) <= size:
         file.seek(8)
         file.write(text.ljust(size))
-        file.flush()
 
 
 def write(
@@ -80,22 +102,16 @@ def write(
     header |= {"config": json.dumps(dataclasses.asdict(model.config)), "extra": json.dumps(dict(metadata))}
     header["sha256"] = _checksum(header, stored)
 
-    # The file gets its name only once all of it is on the disk.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".saving-") as folder:
-        draft, ordinary = Path(folder, "draft"), Path(folder, "ordinary")
+    with atomic.replacing(target) as draft:
         try:
             save_file(stored, draft, header)
         except SafetensorError as error:
             raise OSError(f"cannot save to {path}: {error}") from None
         with draft.open("rb+") as file:
             _sort_metadata(file)
-            os.fsync(file.fileno())
-        ordinary.touch()  # safetensors ignores the umask
-        shutil.copymode(target if target.exists() else ordinary, draft)
-        draft.replace(target)
 
 
-def read(path: str | os.PathLike[str], kind: str, device: Device = None) -> tuple[Any, dict[str, Tensor], Any]:
+def read(path: str | os.PathLike[str], kind: str, device: inputs.Device = None) -> tuple[Any, dict[str, Tensor], Any]:
     """The model, tensors and metadata that `write` was given, on `device`. Only the model's contents are checked."""
     place = inputs.device_of(device)
     try:

@@ -11,10 +11,12 @@ from hybrid.htm.layout import Spec
 from hybrid.runtime.devices import is_capturing
 from hybrid.runtime.faults import DataError, should_validate
 
+Device = torch.device | str | int | None
+
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def device_of(device: torch.device | str | int | None) -> torch.device:
+def device_of(device: Device) -> torch.device:
     chosen = torch.get_default_device() if device is None else torch.device(device)
     if chosen.type not in ("cpu", "cuda"):
         raise ValueError(f"device must be the CPU or a CUDA device, not {chosen}")

@@ -1,20 +1,23 @@
 """HTM, SpatialPooler and TemporalMemory: many independent streams of one configuration, as torch modules."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from hybrid.htm import capacity, inputs, ops
+from hybrid.htm import capacity, checkpoint, inputs, ops
+from hybrid.htm.cell_outputs import CellOutputs
 from hybrid.htm.config import Config
 from hybrid.htm.initial import initial_state
+from hybrid.htm.inputs import Device
 from hybrid.htm.invariants import check_state
 from hybrid.htm.layout import Spec, state_layout, work_layout
-from hybrid.runtime import checkpointing
+from hybrid.runtime import checkpointing, private
+from hybrid.runtime.module_parts import EXTRA_STATE, StateHolder
 
-Device = torch.device | str | int | None
 Integers = Tensor | Sequence[int]
 
 
@@ -33,7 +36,7 @@ class Output(NamedTuple):
         return None if self.predicted_cells is None else self.predicted_cells.any(-1)
 
 
-class Model(torch.nn.Module):
+class Model(StateHolder):
     """What the three modules share. All that they learn is in `state`: bytes, which no change of dtype touches.
 
     It moves and is saved as a buffer is, but is not one: DistributedDataParallel would overwrite it with rank 0's.
@@ -42,7 +45,6 @@ class Model(torch.nn.Module):
     kind: ClassVar[str]
     _pooler: ClassVar[bool] = True
     _memory: ClassVar[bool] = True
-    state: Tensor
 
     def __init__(self, config: Config, streams: int = 1, seed: int | Integers = 0, device: Device = None) -> None:
         """`seed` is one for all streams, or one for each."""
@@ -53,6 +55,11 @@ class Model(torch.nn.Module):
 
     def _adopt(self, config: Config, state: Tensor) -> None:
         super().__init__()
+        if not private.state_holders_work:
+            warnings.warn(
+                f"in torch {torch.__version__}, `to` and state dicts may miss an HTM's state; use `save` and `load`",
+                stacklevel=3,
+            )
         self._config, self._spec = config, self.spec_of(config)
         self._spec_text = repr(tuple(self._spec))  # as an operator can take it
         self._work_bytes = work_layout(self._spec).size
@@ -131,22 +138,17 @@ class Model(torch.nn.Module):
         predictions: bool,
     ) -> Output:
         """One launch, for a model with a memory. A length of -1 marks a stream with bad data."""
-        spec, (streams, steps, _) = self._spec, columns.shape
+        streams, steps, _ = columns.shape
         anomaly = columns.new_zeros(streams, steps, dtype=torch.float32)
         if lengths is not None:
             anomaly.masked_fill_(lengths[:, None] < 0, torch.nan)
-        active = torch.zeros_like(columns, dtype=torch.int64) if cells else None
-        winners = torch.zeros_like(columns, dtype=torch.int64) if cells else None
-        predicted = columns.new_zeros(streams, steps, spec.columns, dtype=torch.int64) if predictions else None
-        given = bits, lengths, inputs.resets_of(resets, self.state, steps)
-        self._step(*given, columns, anomaly, active, winners, predicted, learn=learn)
-        return Output(
-            anomaly,
-            columns,
-            None if active is None else _cells(_by_column(active, columns, spec), spec),
-            None if winners is None else _cells(_by_column(winners, columns, spec), spec),
-            None if predicted is None else _cells(predicted, spec),
-        )
+        given = bits, lengths, inputs.resets_of(resets, self.state, steps), columns, anomaly
+        if not (cells or predictions):
+            self._step(*given, None, None, None, learn=learn)
+            return Output(anomaly, columns)
+        outputs = CellOutputs(columns, self._spec, cells, predictions)
+        self._step(*given, *outputs.masks, learn=learn)
+        return Output(anomaly, columns, *outputs.unpack())
 
     def _no_columns(self, bits: Tensor) -> Tensor:
         return bits.new_full((*bits.shape[:2], self._spec.active), -1, dtype=torch.int32)
@@ -176,42 +178,16 @@ class Model(torch.nn.Module):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file. If that fails, an earlier file at `path` is left as it was."""
-        from hybrid.htm import checkpoint
-
         checkpoint.write(path, self.kind, self, {}, {})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: Device = None) -> Self:
         """The model that `save` wrote, which goes on with the same bits on any device."""
-        from hybrid.htm import checkpoint
-
         model, _, _ = checkpoint.read(path, cls.kind, device)
         return cls._from_state(model.config, model.state)
 
-    def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `type` would convert the bytes and `to_empty` would lose them, so only the place is taken from `convert`.
-        example = convert(self.state.new_zeros(1))
-        with torch.inference_mode(False):
-            self.state = self.state.to(example.device)
-        if example.is_shared():
-            self.state.share_memory_()
-        return self
-
-    def get_extra_state(self) -> Tensor:
-        """Beside parameters and buffers, this is the one entry that torch.distributed.checkpoint knows."""
-        return self.state.detach()
-
-    @property
-    def _extra_state(self) -> Tensor:
-        """torch.func.functional_call takes the entries of a state dict for attributes."""
-        return self.state
-
-    @_extra_state.setter
-    def _extra_state(self, state: Tensor) -> None:
-        self.state = state
-
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else "_extra_state"), args
+        key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else EXTRA_STATE), args
         super()._load_from_state_dict({k: v for k, v in state_dict.items() if k != key}, prefix, metadata, *args)
         if key not in state_dict:
             missing.append(key)
@@ -231,18 +207,7 @@ class Model(torch.nn.Module):
         return ", ".join([f"streams={self.streams}", *changed])
 
 
-def _by_column(masks: Tensor, columns: Tensor, spec: Spec) -> Tensor:
-    spread = masks.new_zeros(*masks.shape[:2], 1 + spec.columns)
-    return spread.scatter(2, columns.long() + 1, masks)[:, :, 1:]
-
-
-def _cells(masks: Tensor, spec: Spec) -> Tensor:
-    """The bits of int64 masks, as bools. Going through bytes keeps the temporaries as small as the result."""
-    places = torch.arange(8, dtype=torch.uint8, device=masks.device)
-    octets = torch.stack([(masks >> shift & 255).to(torch.uint8) for shift in range(0, spec.cells, 8)], 3)
-    return (octets[..., None] >> places & 1).flatten(3)[..., : spec.cells].bool()
-
-
+@checkpoint.loadable
 class HTM(Model):
     """A spatial pooler that feeds a temporal memory. `HTM(Config(input_bits=454), streams=8, device="cuda")`."""
 
@@ -270,6 +235,7 @@ class HTM(Model):
         return self._run(bits, self._no_columns(bits), checked, resets, learn, cells, predictions)
 
 
+@checkpoint.loadable
 class SpatialPooler(Model):
     """The first half of an `HTM`: input bits to active columns."""
 
@@ -285,6 +251,7 @@ class SpatialPooler(Model):
         return columns
 
 
+@checkpoint.loadable
 class TemporalMemory(Model):
     """The second half of an `HTM`: active columns to cells, predictions and anomalies."""
 

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from hybrid.core import choice as choices
 from hybrid.htm import HTM, Config, inputs, ops
+from hybrid.htm.inputs import Device
 from hybrid.htm.layout import Spec, work_layout
-from hybrid.htm.modules import Device, Integers
+from hybrid.htm.modules import Integers
 from hybrid.runtime import checkpointing
 
 # torch.compile's error under `fullgraph` may show this name.
@@ -94,8 +95,11 @@ def _features(
         )
         return anomaly, columns
 
+    # The caller may write to its results, and a checkpoint needs the originals. Their room is taken before the state
+    # moves, so that running out of memory changes nothing.
+    results = _empty_features(state, bits, lengths, resets, spec)
     anomaly, columns = checkpointing.once(run, "an HTMLayer")
-    return anomaly.clone(), columns.clone()  # the caller may write to them, and a checkpoint needs the originals
+    return results[0].copy_(anomaly), results[1].copy_(columns)
 
 
 # An operator, so that `once` also runs when a checkpoint recomputes compiled code.

@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 import torch
 
-from hybrid.anomaly import detector, likelihood
+from hybrid.anomaly import detector, likelihood, scoring
 from hybrid.anomaly.presets import PRESETS
 from hybrid.htm import AnomalyDetector, Config, checkpoint
+from tests.memory import retried
 
 TINY = Config(
     input_bits=454,
@@ -228,3 +229,31 @@ def test_the_gpu_gives_the_same_bits(preset, device):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(lambda names="abc", **options: AnomalyDetector(list(names), **{"preset": SMALL["default"]} | options))
+
+
+def test_running_out_of_memory_in_any_piece_leaves_the_detector(device, monkeypatch):
+    def assert_alike():
+        assert torch.equal(ours._model.state, twin._model.state)
+        torch.testing.assert_close(ours._state, twin._state, rtol=0, atol=0)
+
+    for name in ("_CPU_PIECE", "_GPU_PIECE"):
+        monkeypatch.setattr(detector, name, 1)
+    values = [[0.0, 1.0]]
+    ours, twin = (AnomalyDetector("a", preset=SMALL["default"], device=device) for _ in range(2))
+    for each in (ours, twin):
+        each.update(values)
+    found = retried(lambda: ours.update(values), assert_alike, every=37)
+    assert torch.equal(found.raw, twin.update(values).raw)
+    assert_alike()
+
+
+def test_a_detector_too_large_to_copy_tries_its_memory_before_it_learns(make, monkeypatch):
+    monkeypatch.setattr(detector, "_MOST_COPIED", 0)
+    ours, twin = make("a"), make("a")
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="allocate"):
+        patch.setattr(scoring, "scratch_bytes", lambda *args: 1 << 50)
+        ours.update([[1.0, 2.0]])
+    assert torch.equal(ours._model.state, twin._model.state) and ours.rows_seen == {"a": 0}
+    monkeypatch.setattr(scoring.Piece, "score", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError, match="may have learned"):
+        ours.update([[1.0, 2.0]])

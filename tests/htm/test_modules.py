@@ -9,6 +9,7 @@ import torch
 from hybrid.htm import HTM, Config, DataError, SpatialPooler, TemporalMemory, initial
 from hybrid.htm.invariants import check_state
 from tests.htm.cases import SMALL, assert_same_outputs, assert_same_state, changed, fields, sequences
+from tests.memory import retried
 
 DEFAULTS = Config(input_bits=454)
 
@@ -225,3 +226,19 @@ def test_an_unvalidated_bad_length_gives_nan_and_skips_the_stream(model, bits, d
     out = model(bits, lengths=torch.tensor([-1, 30, 31], device=device), validate=False)
     assert out.anomaly.isnan().sum(1).tolist() == [30, 0, 30]
     assert_same_state(model.select([0, 2]), untouched)
+
+
+@pytest.mark.parametrize("cells", [3, 12])
+def test_running_out_of_memory_at_any_point_leaves_the_state(bits, device, cells):
+    model = HTM(changed(SMALL, cells_per_column=cells), 3, device=device)
+    model(bits, cells=True, predictions=True)
+    twin = copy.deepcopy(model)
+    out = retried(lambda: model(bits, cells=True, predictions=True), lambda: assert_same_state(model, twin))
+    assert_same_outputs(out, twin(bits, cells=True, predictions=True))
+    assert_same_state(model, twin)
+
+
+def test_cells_and_predictions_under_torch_compile(model, bits):
+    expected = copy.deepcopy(model)(bits, cells=True, predictions=True)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_same_outputs(compiled(bits, cells=True, predictions=True), expected)

@@ -308,7 +308,7 @@ def test_a_failed_write_loses_nothing(twice, x, served, file, monkeypatch):
         hybrid.tune(twice, x, 0)
     assert file.read_text() == VERSION_1.read_text() and served(twice, x, 0) == "second"
     hybrid.tune(twice, x.double())
-    assert len(tuning_file.read(file)) == 4 and not list(file.parent.glob("*.partial"))
+    assert len(tuning_file.read(file)) == 4 and not list(file.parent.glob(".hybrid-*"))
 
 
 def test_where_the_file_is(twice, x, file, tmp_path, monkeypatch):

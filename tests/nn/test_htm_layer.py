@@ -12,6 +12,7 @@ from examples import htm_features
 from hybrid.htm import HTM, SpatialPooler
 from hybrid.nn import HTMLayer
 from tests.htm.cases import SMALL, assert_same_state, changed, fields, sequences
+from tests.memory import retried
 
 
 class Network(torch.nn.Module):
@@ -216,3 +217,11 @@ def test_in_the_example_both_the_network_and_the_htm_learn(device):
     history = torch.tensor(htm_features.train(20, device))
     (first_loss, first_anomaly), (loss, anomaly) = history[0], history[-5:].mean(0)
     assert loss < 0.7 * first_loss and anomaly < 0.9 * first_anomaly
+
+
+def test_running_out_of_memory_at_any_point_leaves_the_state(device):
+    layer, bits = HTMLayer(SMALL, 3, device=device), batch(device)
+    layer(bits)
+    twin = copy.deepcopy(layer)
+    found = retried(lambda: layer(bits), lambda: assert_same_state(layer.htm, twin.htm))
+    torch.testing.assert_close(found, twin(bits), rtol=0, atol=0)

@@ -1,10 +1,7 @@
-"""Which files to read, where their results go, and writing them all or none."""
+"""Which files to read, and where their results go."""
 
-import contextlib
 import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,43 +89,3 @@ def check_targets(inputs: Sequence[Path], targets: Sequence[Path]) -> None:
                 f"cannot write {target}, as {folder} is not a writable folder; give --output or another path"
             )
         taken.add(identity)
-
-
-class Staging:
-    """Files are written beside their targets, and take their places only once all are complete."""
-
-    def __init__(self, cleanup: contextlib.ExitStack) -> None:
-        self._cleanup = cleanup
-        self._drafts: dict[Path, Path] = {}
-
-    def draft(self, target: Path) -> Path:
-        target = Path(os.path.realpath(target))  # a link stays a link
-        target.parent.mkdir(parents=True, exist_ok=True)
-        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix=".hybrid-", dir=target.parent))
-        self._drafts[target] = Path(folder, "new" + target.suffix)
-        return self._drafts[target]
-
-    def commit(self) -> None:
-        for target, draft in self._drafts.items():
-            with draft.open("rb+") as file:
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-                try:
-                    os.link(target, draft.with_name("old"))
-                except OSError:  # a file system without hard links
-                    shutil.copy2(target, draft.with_name("old"))
-        with contextlib.ExitStack() as undo:
-            for target, draft in self._drafts.items():
-                os.replace(draft, target)
-                old = draft.with_name("old")
-                undo.callback(os.replace, old, target) if old.exists() else undo.callback(target.unlink)
-            undo.pop_all()
-
-
-@contextlib.contextmanager
-def all_or_none() -> Iterator[Staging]:
-    with contextlib.ExitStack() as cleanup:
-        staging = Staging(cleanup)
-        yield staging
-        staging.commit()

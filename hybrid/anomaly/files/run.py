@@ -20,6 +20,7 @@ from hybrid.anomaly.files.sharding import ShardedDetector
 from hybrid.anomaly.files.sheet import MOST_SERIES, Series, Sheet, interpret
 from hybrid.anomaly.files.table import read_table
 from hybrid.anomaly.files.writing import has_scores, output_header, write_scores
+from hybrid.runtime import atomic
 from hybrid.runtime.devices import chosen_device
 
 _DEFAULTS = Model(preset="default", probation=750, seed=0)
@@ -108,7 +109,7 @@ def detect(
     events = ranked([event for sheet, series in named.values() for event in find_events(sheet, series)])
 
     changed, plotted = [file for file in read if file.sheet.new.any()], []
-    with places.all_or_none() as staging:
+    with atomic.all_or_none() as staging:
         for file in track(changed, "writing"):
             draft = staging.draft(file.job.output)
             write_scores(file.sheet, draft, file.earlier_output)
@@ -178,7 +179,7 @@ def _enter_probation(file: _File, ledger: Ledger) -> None:
         )
 
 
-def _plot(sheets: list[Sheet], events: list[Event], top: int, path: Path, staging: places.Staging) -> list[str]:
+def _plot(sheets: list[Sheet], events: list[Event], top: int, path: Path, staging: atomic.Staging) -> list[str]:
     from hybrid.anomaly.files import plot  # matplotlib is optional
 
     panels: list[tuple[Sheet, Series]] = [(sheet, series) for sheet in sheets for series in sheet.series]
