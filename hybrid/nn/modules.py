@@ -1,17 +1,47 @@
 """torch's modules on our ops. Each is a subclass, so constructors, state dicts and isinstance stay torch's."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hybrid import ops
 
 
+# torch.fx keeps each of these three as one node, so a traced module still runs our op. TorchScript, which runs
+# without Python, compiles only the line with torch's.
+@torch.fx.wrap
+def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Tensor:
+    if torch.jit.is_scripting():
+        return F.rms_norm(x, shape, weight, eps)
+    return ops.rms_norm(x, shape, weight, eps)
+
+
+@torch.fx.wrap
+def layer_norm(input: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    if torch.jit.is_scripting():
+        return F.layer_norm(input, shape, weight, bias, eps)
+    return ops.layer_norm(input, shape, weight, bias, eps)
+
+
+@torch.fx.wrap
+def cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None, ignored: int, reduction: str, smoothing: float
+) -> Tensor:
+    if torch.jit.is_scripting():
+        return F.cross_entropy(
+            input, target, weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
+        )
+    return ops.cross_entropy(
+        input, target, weight=weight, ignore_index=ignored, reduction=reduction, label_smoothing=smoothing
+    )
+
+
 def rms_norm_forward(norm: torch.nn.RMSNorm, x: Tensor) -> Tensor:
-    return ops.rms_norm(x, norm.normalized_shape, norm.weight, norm.eps)
+    return rms_norm(x, norm.normalized_shape, norm.weight, norm.eps)  # type: ignore[arg-type]
 
 
 def layer_norm_forward(norm: torch.nn.LayerNorm, input: Tensor) -> Tensor:
-    return ops.layer_norm(input, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+    return layer_norm(input, norm.normalized_shape, norm.weight, norm.bias, norm.eps)  # type: ignore[arg-type]
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -30,11 +60,4 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
     """`torch.nn.CrossEntropyLoss` on `ops.cross_entropy`."""
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
-        return ops.cross_entropy(
-            input,
-            target,
-            weight=self.weight,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
-            label_smoothing=self.label_smoothing,
-        )
+        return cross_entropy(input, target, self.weight, self.ignore_index, self.reduction, self.label_smoothing)

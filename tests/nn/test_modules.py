@@ -1,4 +1,6 @@
 import copy
+import io
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -28,6 +30,50 @@ def test_norms_match_torch(device, name, options):
     with hybrid.use("triton"):
         results = [(out := each(x), torch.autograd.grad(out, [x, *each.parameters()], grad)) for each in (ours, theirs)]
     torch.testing.assert_close(*results)
+
+
+MODULES = [
+    ("RMSNorm", {"normalized_shape": 12}),
+    ("RMSNorm", {"normalized_shape": (5, 12), "eps": 0.1, "elementwise_affine": False}),
+    ("LayerNorm", {"normalized_shape": 12, "eps": 0.1}),
+    ("LayerNorm", {"normalized_shape": (5, 12), "bias": False}),
+    ("CrossEntropyLoss", {"ignore_index": 2, "label_smoothing": 0.1}),
+]
+
+
+def twins_and_inputs(name, options, device):
+    theirs, ours = (getattr(package, name)(**options).to(device) for package in (nn, hybrid.nn))
+    for parameter in theirs.parameters():
+        nn.init.normal_(parameter)
+    ours.load_state_dict(theirs.state_dict())
+    targets = [torch.arange(5, device=device)] if name == "CrossEntropyLoss" else []
+    return theirs, ours, [torch.randn(5, 12, device=device), *targets]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize(("name", "options"), MODULES)
+def test_a_scripted_module_is_torchs_and_can_be_saved(device, name, options):
+    theirs, ours, inputs = twins_and_inputs(name, options, device)
+    torch.jit.save(torch.jit.script(ours), file := io.BytesIO())
+    loaded = torch.jit.load(io.BytesIO(file.getvalue()))
+    torch.testing.assert_close(loaded(*inputs), theirs(*inputs))
+
+
+@pytest.mark.parametrize(("name", "options"), MODULES)
+def test_a_symbolic_trace_keeps_our_op(device, name, options):
+    theirs, ours, inputs = twins_and_inputs(name, options, device)
+    traced = pickle.loads(pickle.dumps(torch.fx.symbolic_trace(ours)))
+    with hybrid.record() as calls:
+        torch.testing.assert_close(traced(*inputs), theirs(*inputs))
+    assert calls[{"RMSNorm": "rms_norm", "LayerNorm": "layer_norm"}.get(name, "cross_entropy")] == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_model_that_holds_our_norms_can_be_traced_and_scripted():
+    model, x = nn.Sequential(hybrid.nn.LayerNorm(8), nn.Linear(8, 8), hybrid.nn.RMSNorm(8)), torch.randn(3, 8)
+    traced = torch.fx.symbolic_trace(model)
+    for converted in (traced, torch.jit.script(model), torch.jit.script(traced)):
+        torch.testing.assert_close(converted(x), model(x))
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
