@@ -16,7 +16,7 @@ from hybrid.htm.inputs import Device
 from hybrid.htm.invariants import check_state
 from hybrid.htm.layout import Spec, state_layout, work_layout
 from hybrid.runtime import checkpointing, private
-from hybrid.runtime.module_parts import EXTRA_STATE, StateHolder
+from hybrid.runtime.module_parts import StateHolder
 
 Integers = Tensor | Sequence[int]
 
@@ -186,21 +186,11 @@ class Model(StateHolder):
         model, _, _ = checkpoint.read(path, cls.kind, device)
         return cls._from_state(model.config, model.state)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
-        key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else EXTRA_STATE), args
-        super()._load_from_state_dict({k: v for k, v in state_dict.items() if k != key}, prefix, metadata, *args)
-        if key not in state_dict:
-            missing.append(key)
-            return
-        given = state_dict[key]
-        try:
-            check_state(given, self._spec)  # the kernels trust the state, so nothing unchecked may become it
-            if len(given) != self.streams:
-                raise ValueError(f"size mismatch: it has {len(given)} streams, and the model {self.streams}")
-        except ValueError as error:
-            errors.append(f"{key} does not suit this {self.kind}: {error}")
-            return
-        self.state = given if metadata.get("assign_to_params_buffers") else self.state.copy_(given)
+    def _check_loaded(self, state: Any) -> None:
+        """The kernels trust the state, so nothing unchecked may become it."""
+        check_state(state, self._spec)
+        if len(state) != self.streams:
+            raise ValueError(f"size mismatch: it has {len(state)} streams, and the model {self.streams}")
 
     def extra_repr(self) -> str:
         changed = [f"{name}={value}" for name, value in vars(self.config).items() if value != getattr(Config, name)]

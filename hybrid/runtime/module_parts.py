@@ -1,20 +1,24 @@
 """The private names by which torch calls into modules and optimizers."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from hybrid.runtime.probes import expect, part
 
-EXTRA_STATE = "_extra_state"  # the key of `get_extra_state` in a state dict
+_EXTRA_STATE = "_extra_state"  # the key of `get_extra_state` in a state dict
 
 
 class StateHolder(torch.nn.Module):
     """A module whose `state` moves and is saved as a buffer is, but is not one, and keeps its dtype and content."""
 
+    kind: ClassVar[str] = "module"  # for messages
     state: Tensor
+
+    def _check_loaded(self, state: Any) -> None:
+        """A subclass raises ValueError here if an entry of a state dict must not become `state`."""
 
     def _apply(self, convert: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `type` would convert the bytes and `to_empty` would lose them, so only the place is taken from `convert`.
@@ -38,6 +42,20 @@ class StateHolder(torch.nn.Module):
     def _extra_state(self, state: Tensor) -> None:
         self.state = state
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *args: Any) -> None:
+        key, (_, missing, _, errors) = prefix + ("state" if prefix + "state" in state_dict else _EXTRA_STATE), args
+        super()._load_from_state_dict({k: v for k, v in state_dict.items() if k != key}, prefix, metadata, *args)
+        if key not in state_dict:
+            missing.append(key)
+            return
+        given = state_dict[key]
+        try:
+            self._check_loaded(given)
+        except ValueError as error:
+            errors.append(f"{key} does not suit this {self.kind}: {error}")
+            return
+        self.state = given if metadata.get("assign_to_params_buffers") else self.state.copy_(given)
+
 
 @part(plain=False, only_for_speed=False)
 def _state_holders_work() -> bool:
@@ -45,7 +63,9 @@ def _state_holders_work() -> bool:
     holder = StateHolder()
     holder.state = torch.zeros(1, device="cpu")
     outer = torch.nn.Sequential(holder)
-    expect(list(outer.state_dict()) == [f"0.{EXTRA_STATE}"], "saves a module's extra state under that name")
+    expect(list(outer.state_dict()) == [f"0.{_EXTRA_STATE}"], "saves a module's extra state under that name")
+    outer.load_state_dict({f"0.{_EXTRA_STATE}": holder.state + 1})
+    expect(holder.state.item() == 1, "lets a module load its own entries")
     outer.to("meta")
     expect(holder.state.is_meta, "lets a module move its own tensors")
     return True
