@@ -11,9 +11,10 @@ from torch import Tensor
 
 from hybrid.kernels.launch import prepare
 from hybrid.kernels.numeric import compute_type, convert, index_type, offsets, store
-from hybrid.kernels.reducers import absorb, collapse, finish, nothing
+from hybrid.kernels.reducers import Loaded, State, absorb, collapse, finish, nothing
 from hybrid.runtime.strides import (
     Operand,
+    Strides,
     Walk,
     accumulator,
     allocator,
@@ -38,6 +39,19 @@ FEWEST_TILES = 4  # a program; below that a second launch costs more than it gai
 _RESULT_OF_NOTHING = {"sum": 0.0, "mean": math.nan, "var": math.nan, "logsumexp": -math.inf}
 
 
+class Kept(NamedTuple):
+    """The dimensions that number the rows."""
+
+    sizes: tuple[int, ...]
+    x_strides: Strides
+    out_strides: Strides
+
+
+class Reduced(NamedTuple):
+    sizes: tuple[int, ...]
+    x_strides: Strides
+
+
 @triton.jit
 def _load(source: tl.tuple, first: tl.tensor, end: tl.tensor, KIND: tl.constexpr, PARTS: tl.constexpr) -> tl.tuple:
     """The parts of the tile from column `first` on. With no `end` there is no mask, and loads stay wide."""
@@ -54,8 +68,8 @@ def _load(source: tl.tuple, first: tl.tensor, end: tl.tensor, KIND: tl.constexpr
             x -= pivot
         if KIND == "amin":
             x *= -1
-        parts += ((x, inside, column[None, :]),)
-    return parts
+        parts += (Loaded(x, inside, column[None, :]),)
+    return [Loaded(*each) for each in parts]  # in Triton 3.6, += drops the fields' names
 
 
 @triton.jit
@@ -64,15 +78,15 @@ def _write(
     out2: tl.tensor,
     at: tl.tensor,
     mask: tl.tensor,
-    state: tl.tuple,
+    state: State,
     divisor: tl.tensor,
     KIND: tl.constexpr,
 ) -> None:
     if out2 is None:
         store(out + at, finish(state, divisor, KIND), mask)
     else:
-        store(out + at, state[0], mask)
-        store(out2 + at, state[1], mask)
+        store(out + at, state.a, mask)
+        store(out2 + at, state.b, mask)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -84,9 +98,9 @@ def reduce_rows(
     counters: tl.tensor,
     divisor: tl.tensor,
     rows: int,
-    kept: tl.tuple,
+    kept: Kept,
     length: int,
-    reduced: tl.tuple,
+    reduced: Reduced,
     splits: int,
     span: int,
     KIND: tl.constexpr,
@@ -106,9 +120,9 @@ def reduce_rows(
     else:
         row, split = program % down * ROWS + tl.arange(0, ROWS), program // down
     real = (row < rows)[:, None]
-    starts = x + offsets(row, kept[0], kept[1])[:, None]
+    starts = x + offsets(row, kept.sizes, kept.x_strides)[:, None]
     first, lane = split * span, tl.arange(0, COLUMNS).to(INDEX)
-    source = (starts, real, lane, convert(tl.load(starts, real), COMPUTE), reduced[0], reduced[1])
+    source = (starts, real, lane, convert(tl.load(starts, real), COMPUTE), reduced.sizes, reduced.x_strides)
     state = nothing(tl.zeros((ROWS, COLUMNS), INDEX) + first + lane, KIND, COMPUTE)
     if LOOP:
         end = tl.minimum(first + span, length)
@@ -127,14 +141,14 @@ def reduce_rows(
 
     state = collapse(state, KIND, PRECISE)
     if partials is None:
-        _write(out, out2, offsets(row, kept[0], kept[2]), row < rows, state, divisor, KIND)
+        _write(out, out2, offsets(row, kept.sizes, kept.out_strides), row < rows, state, divisor, KIND)
     else:
         at = split * rows + row
-        tl.store(partials + at, state[0], row < rows)
+        tl.store(partials + at, state.a, row < rows)
         if KIND == "var" or KIND == "logsumexp":
-            tl.store(partials + splits * rows + at, state[1], row < rows)
+            tl.store(partials + splits * rows + at, state.b, row < rows)
         if counters is not None:
-            tl.store(counters + at, state[2], row < rows)
+            tl.store(counters + at, state.c, row < rows)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -145,7 +159,7 @@ def merge_splits(
     counters: tl.tensor,
     divisor: tl.tensor,
     rows: int,
-    kept: tl.tuple,
+    kept: Kept,
     splits: int,
     KIND: tl.constexpr,
     PRECISE: tl.constexpr,
@@ -162,8 +176,8 @@ def merge_splits(
         b = tl.load(partials + splits * rows + at, mask, 0)
     if counters is not None:
         c = tl.where(mask, tl.load(counters + at, mask).to(INDEX), c)
-    state = collapse((a, b, c), KIND, PRECISE)
-    _write(out, out2, offsets(row, kept[0], kept[2]), row < rows, state, divisor, KIND)
+    state = collapse(State(a, b, c), KIND, PRECISE)
+    _write(out, out2, offsets(row, kept.sizes, kept.out_strides), row < rows, state, divisor, KIND)
 
 
 class Tiling(NamedTuple):
@@ -207,7 +221,7 @@ def plan_launches(
     tiling = _tiling(kind, kept, reduced, x.dtype.itemsize)
     common: dict[str, Any] = {
         "rows": kept.length,
-        "kept": (kept.divisors, *kept.strides),
+        "kept": Kept(kept.divisors, *kept.strides),
         "splits": tiling.splits,
         "KIND": kind,
         "PRECISE": dtype.itemsize > 2,
@@ -224,7 +238,7 @@ def plan_launches(
         [x.example, *([*outputs, None, None] if tiling.splits == 1 else [None, None, *scratch]), divisor],
         warps=tiling.warps,
         length=reduced.length,
-        reduced=(reduced.divisors, *reduced.strides),
+        reduced=Reduced(reduced.divisors, *reduced.strides),
         span=tiling.span,
         COMPUTE=compute_type(state_type),
         ROWS=tiling.rows,

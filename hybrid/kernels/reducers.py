@@ -1,6 +1,6 @@
 """What each reduction keeps, and how. The kernels in reduce.py do the walking.
 
-A state is three tensors (a, b, c), of which most reductions leave some unused, and the compiler drops those:
+A State is three tensors (a, b, c), of which most reductions leave some unused, and the compiler drops those:
 
     sum, mean   a: the sum
     amax, amin  a: the largest (amin negates its input and its result)
@@ -9,45 +9,61 @@ A state is three tensors (a, b, c), of which most reductions leave some unused, 
     var         a: the mean, b: the sum of squared deviations, c: the count
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from hybrid.kernels.numeric import INF, add_up, divide, exp, largest, maximum
 
 
+class State(NamedTuple):
+    a: tl.tensor
+    b: tl.tensor
+    c: tl.tensor
+
+
+class Loaded(NamedTuple):
+    """One element for each lane."""
+
+    x: tl.tensor
+    exists: tl.tensor
+    column: tl.tensor
+
+
 @triton.jit
-def nothing(index: tl.tensor, KIND: tl.constexpr, COMPUTE: tl.constexpr) -> tl.tuple:
+def nothing(index: tl.tensor, KIND: tl.constexpr, COMPUTE: tl.constexpr) -> State:
     """The state of no elements. Lanes that stay so lose ties by `index`."""
     zero = tl.zeros(index.shape, COMPUTE)
     if KIND == "sum" or KIND == "mean" or KIND == "var":
         a, c = zero, tl.zeros_like(index)
     else:
         a, c = zero - INF, index
-    return a, zero, c
+    return State(a, zero, c)
 
 
 @triton.jit
-def absorb(state: tl.tuple, parts: tl.tuple, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.tuple:
-    """Each lane takes in one element of each part: (values, whether they exist, their indices)."""
+def absorb(state: State, parts: tl.tuple, KIND: tl.constexpr, PRECISE: tl.constexpr) -> State:
+    """Each lane takes in one element of each part, which is a Loaded."""
     a, b, c = state
     if KIND == "sum" or KIND == "mean":
-        a += add_up([tl.where(part[1], part[0], 0) for part in parts])
+        a += add_up([tl.where(part.exists, part.x, 0) for part in parts])
     elif KIND == "var":  # two passes over the parts, then Chan's merge
-        count = add_up([part[1].to(c.dtype) for part in parts])
-        mean = add_up([tl.where(part[1], part[0], 0) for part in parts]) * (1 / tl.maximum(count, 1).to(a.dtype))
-        spread = add_up([tl.where(part[1], (part[0] - mean) * (part[0] - mean), 0) for part in parts])
+        count = add_up([part.exists.to(c.dtype) for part in parts])
+        mean = add_up([tl.where(part.exists, part.x, 0) for part in parts]) * (1 / tl.maximum(count, 1).to(a.dtype))
+        spread = add_up([tl.where(part.exists, (part.x - mean) * (part.x - mean), 0) for part in parts])
         share, distance = count.to(a.dtype) / tl.maximum(c + count, 1).to(a.dtype), mean - a
         a, b, c = a + distance * share, b + (spread + distance * share * c.to(a.dtype) * distance), c + count
     else:
-        xs, before = [tl.where(part[1], part[0], -INF) for part in parts], a
+        xs, before = [tl.where(part.exists, part.x, -INF) for part in parts], a
         for part in tl.static_range(len(parts)):
             if KIND == "argmax":
-                c = tl.where(~(xs[part] <= a) & (a == a), parts[part][2], c)  # the first NaN wins
+                c = tl.where(~(xs[part] <= a) & (a == a), parts[part].column, c)  # the first NaN wins
             a = maximum(a, xs[part])
         if KIND == "logsumexp":
             shift = _finite(a)
             b = b * exp(before - shift, PRECISE) + add_up([exp(x - shift, PRECISE) for x in xs])
-    return a, b, c
+    return State(a, b, c)
 
 
 @triton.jit
@@ -66,7 +82,7 @@ def _careful_sum(terms: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def collapse(state: tl.tuple, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.tuple:
+def collapse(state: State, KIND: tl.constexpr, PRECISE: tl.constexpr) -> State:
     """One state for each row of lanes."""
     a, b, c = state
     if KIND == "sum" or KIND == "mean":
@@ -85,11 +101,11 @@ def collapse(state: tl.tuple, KIND: tl.constexpr, PRECISE: tl.constexpr) -> tl.t
             counter = tl.min(tl.where((a == whole[:, None]) | (a != a), c, beyond), 1)
         if KIND == "logsumexp":
             rest = _careful_sum(b * exp(a - _finite(whole)[:, None], PRECISE), PRECISE)
-    return whole, rest, counter
+    return State(whole, rest, counter)
 
 
 @triton.jit
-def finish(state: tl.tuple, divisor: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+def finish(state: State, divisor: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     a, b, c = state
     if KIND == "mean":
         result = divide(a, tl.full(a.shape, divisor, a.dtype))

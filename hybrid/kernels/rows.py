@@ -10,8 +10,9 @@ accesses would be scalar. If all operands have one pitch, the parts cover the al
 part takes its two edges; the operands then have None for strides.
 """
 
+import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,23 +20,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Example, Launch, prepare
-from hybrid.kernels.numeric import add_up, convert, index_type, offsets
+from hybrid.kernels.numeric import Steps, add_up, convert, index_type, offsets
 from hybrid.runtime.strides import Operand, ceil_div, ceil_power_of_2, fastest_first, walk
 
 LAST_USE = tl.constexpr("evict_first")  # at a second visit, to leave the cache to the chunks still waiting
 VECTOR = tl.constexpr(8)  # elements that the middle of a row aligns to
 MOST_CHUNKS = 2048
-LAG_BYTES = 14 << 20  # between a chunk's two visits: more than is in flight at once, and well within the L2 cache
+# Between a chunk's two visits: more than is in flight at once, unless that is not well within the L2 cache.
+LAG_BYTES = 14 << 20
+LAG_SHARE_OF_L2 = 0.3
+
+
+class Shape(NamedTuple):
+    """The matrix that a kernel sees."""
+
+    rows: int
+    width: int
+    sizes: tuple[int, ...]  # of the rows' Walk
+    pitch: int  # with edges; else 0
+
+
+class Part(NamedTuple):
+    """A part of a tile. Added to a pointer before `lane`, a start lets a vector's scalar accesses share one address."""
+
+    row: tl.tensor
+    column: tl.tensor
+    exists: tl.tensor
+    start_column: tl.tensor  # column - lane
+    start_offset: tl.tensor  # where that lies in memory, with edges
+    lane: tl.tensor
+    head: tl.tensor  # the row's elements before its aligned middle
+    first: tl.tensor  # start_column - head
 
 
 @triton.jit
-def place(tile_row: tl.tensor, chunk: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> tl.tuple:
-    """A tile's parts: (rows, each lane's column, whether that exists, and terms of the column and the offset).
-
-    Added to a pointer one after the other, the terms let the scalar accesses of a vector share one address.
-    """
-    rows, width, pitch = shape[0], shape[1], shape[3]
+def place(tile_row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.constexpr) -> tl.tuple:
+    """A tile: a tuple of Parts."""
+    rows, width, pitch = shape.rows, shape.width, shape.pitch
     row, lane = tile_row * TILE.rows + tl.arange(0, TILE.rows), tl.arange(0, TILE.columns)[None, :]
     real, parts = (row < rows)[:, None], ()
     if TILE.edges:
@@ -46,54 +69,46 @@ def place(tile_row: tl.tensor, chunk: tl.tensor, shape: tl.tuple, TILE: tl.const
         start, head, middle = 0, 0, width
     for part in tl.static_range(TILE.parts):
         first = (chunk * TILE.parts + part) * TILE.columns
-        parts += (
-            (
-                row,
-                head + first + lane,
-                real & (first + lane < middle),
-                (head + first, start + first, lane, head, first),
-            ),
-        )
+        column, exists = head + first + lane, real & (first + lane < middle)
+        parts += (Part(row, column, exists, head + first, start + first, lane, head, first),)
     if TILE.edges:  # the vector before the middle, and the one after it
         first = tl.where(lane < VECTOR, 0, middle) - VECTOR
         column = head + first + lane
         exists = real & (chunk == 0) & (lane < 2 * VECTOR) & (column >= 0) & (column < width)
-        parts += ((row, column, exists, (head + first, start + first, lane, head, first)),)
-    return parts
+        parts += (Part(row, column, exists, head + first, start + first, lane, head, first),)
+    return [Part(*part) for part in parts]  # in Triton 3.6, += drops the fields' names
 
 
 @triton.jit
-def _addresses(base: tl.tensor, strides: tl.tuple, shape: tl.tuple, part: tl.tuple) -> tl.tensor:
+def _addresses(base: tl.tensor, strides: Steps, shape: Shape, part: Part) -> tl.tensor:
     if strides is None:
-        at = base + part[3][1] + part[3][2]
+        at = base + part.start_offset + part.lane
     else:
-        at = base + offsets(part[0], shape[2], strides[1])[:, None] + part[1] * strides[0]
+        at = base + offsets(part.row, shape.sizes, strides.rows)[:, None] + part.column * strides.column
     return at
 
 
 @triton.jit
 def load(
     base: tl.tensor,
-    strides: tl.tuple,
-    shape: tl.tuple,
+    strides: Steps,
+    shape: Shape,
     tile: tl.tuple,
     OTHER: tl.constexpr,
     COMPUTE: tl.constexpr,
     EVICT: tl.constexpr,
 ) -> tl.tuple:
     return [
-        convert(tl.load(_addresses(base, strides, shape, part), part[2], OTHER, eviction_policy=EVICT), COMPUTE)
+        convert(tl.load(_addresses(base, strides, shape, part), part.exists, OTHER, eviction_policy=EVICT), COMPUTE)
         for part in tile
     ]
 
 
 @triton.jit
-def store(
-    base: tl.tensor, strides: tl.tuple, shape: tl.tuple, tile: tl.tuple, values: tl.tuple, EVICT: tl.constexpr
-) -> None:
+def store(base: tl.tensor, strides: Steps, shape: Shape, tile: tl.tuple, values: tl.tuple, EVICT: tl.constexpr) -> None:
     for part in tl.static_range(len(tile)):
         at, value = _addresses(base, strides, shape, tile[part]), convert(values[part], base.dtype.element_ty)
-        tl.store(at, value, tile[part][2], eviction_policy=EVICT)
+        tl.store(at, value, tile[part].exists, eviction_policy=EVICT)
 
 
 @triton.jit
@@ -126,12 +141,12 @@ def products(these: tl.tuple, those: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def visit(shape: tl.tuple, chunks: int, lag: int, INDEX: tl.constexpr) -> tl.tuple:
+def visit(shape: Shape, chunks: int, lag: int, INDEX: tl.constexpr) -> tl.tuple:
     """(row, chunk, whether this is the chunk's first visit) for this program, of two for each chunk.
 
     A second visit depends only on programs with lower ids, which the GPU starts first.
     """
-    program, total = tl.program_id(0).to(INDEX), shape[0] * chunks
+    program, total = tl.program_id(0).to(INDEX), shape.rows * chunks
     taking_turns = (program >= lag) & (program < 2 * total - lag)
     first = (program < lag) | (taking_turns & ((program - lag) % 2 == 1))
     turn = (program - lag) // 2 + tl.where(first, lag, 0)
@@ -191,20 +206,29 @@ class Cover(NamedTuple):
     def tile(self) -> Constants:
         return self.fixed["TILE"]
 
+    @property
+    def shape(self) -> Shape:
+        return self.fixed["shape"]
 
-def cover(shape: Sequence[int], dim: int, operands: Sequence[Operand | None], budget: Budget) -> Cover:
-    """The first operand's layout sets the order of the rows."""
-    present = [operand for operand in operands if operand]
-    strides = [(operand or present[0]).strides for operand in operands]
+
+@functools.cache
+def _with_fields(names: tuple[str, ...]) -> Any:
+    return collections.namedtuple("ByOperand", names)  # type: ignore[misc]
+
+
+def cover(shape: Sequence[int], dim: int, operands: Mapping[str, Operand | None], budget: Budget) -> Cover:
+    """The first operand's layout sets the order of the rows. The kernel finds each one's Steps as `strides.<name>`."""
+    present = [operand for operand in operands.values() if operand]
+    strides = [(operand or present[0]).strides for operand in operands.values()]
     width, double = shape[dim], any(operand.dtype == torch.float64 for operand in present)
     rows = walk(shape, strides, fastest_first(strides[0], [other for other in range(len(shape)) if other != dim]))
-    steps = [(operand[dim] if width > 1 else 1, down) for operand, down in zip(strides, rows.strides, strict=True)]
+    steps = [Steps(each[dim] if width > 1 else 1, down) for each, down in zip(strides, rows.strides, strict=True)]
 
-    pitch = steps[0][1][0]
+    pitch = steps[0].rows[0]
     aligned = all(isinstance(o.example, torch.dtype) or o.example.data_ptr() % 16 == 0 for o in present)
-    edges = aligned and width > 64 and width % 8 != 0 and all(step == (1, (pitch,)) for step in steps)
+    edges = aligned and width > 64 and width % 8 != 0 and all(step == Steps(1, (pitch,)) for step in steps)
     lanes, vector = width // 8 * 8 if edges else width, 4 if double else 8
-    across = any(step > 1 and down[0] == 1 for step, down in steps)
+    across = any(step.column > 1 and step.rows[0] == 1 for step in steps)
     height = min(ceil_power_of_2(rows.length), 32 // present[0].dtype.itemsize) if across else 1  # a whole sector
     if lanes * height <= budget.widest * vector // 8:
         chunks, columns = 1, max(ceil_power_of_2(ceil_div(lanes, budget.parts)), min(ceil_power_of_2(lanes), 32))
@@ -216,8 +240,8 @@ def cover(shape: Sequence[int], dim: int, operands: Sequence[Operand | None], bu
     # More than a warp's worth of words on the board are spread over all threads, which then branch together.
     watched = 32 if chunks <= 32 else max(ceil_power_of_2(chunks), 32 * warps)
     fixed = {
-        "strides": (None,) * len(steps) if edges else tuple(steps),
-        "shape": (rows.length, width, rows.divisors, pitch if edges else 0),
+        "strides": _with_fields(tuple(operands))(*([None] * len(steps) if edges else steps)),
+        "shape": Shape(rows.length, width, rows.divisors, pitch if edges else 0),
         "chunks": chunks,
         "COMPUTE": tl.float64 if double else tl.float32,
         "INDEX": index_type(shape, strides),
@@ -249,7 +273,8 @@ def prepare_visits(
     """The launch of a kernel whose first parameter is the board, which this supplies."""
     board_type, new_board = _board(device, cover, statistics)
     total = cover.tiles * cover.chunks
-    lag = min(total, max(cover.chunks, LAG_BYTES // cover.chunk_bytes)) if board_type else 0
+    lag_bytes = min(LAG_BYTES, int(LAG_SHARE_OF_L2 * gpu.info(device).l2_bytes))
+    lag = min(total, max(cover.chunks, lag_bytes // cover.chunk_bytes)) if board_type else 0
     programs = 2 * total if board_type else total
     launch = prepare(
         kernel, device, programs, [board_type, *examples], warps=cover.warps, lag=lag, **cover.fixed, **fixed

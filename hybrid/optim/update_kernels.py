@@ -15,6 +15,8 @@ from hybrid.kernels.numeric import convert, divide, maximum, store
 from hybrid.optim.table_kernels import Table, address, dense_strides, element_type, lies_as, locate, pointer, restrided
 from hybrid.runtime.strides import accumulator, allocator, ceil_div
 
+Tensors = list[Tensor]
+
 WARPS = 8
 VECTORS = 1  # 16-byte accesses for each thread and operand
 MAX_REGISTERS: int | None = None
@@ -88,7 +90,8 @@ def begin_step(
 @triton.jit
 def _update(pointers: tl.tuple, lanes: tl.tensor, mask: tl.tensor, coefficients: tl.tensor) -> None:
     COMPUTE: tl.constexpr = coefficients.dtype.element_ty
-    param, grad, mean, square = [convert(tl.load(pointers[at] + lanes, mask), COMPUTE) for at in (0, 1, 2, 3)]
+    params, grads, means, squares = pointers[:4]  # amsgrad's largest squares may follow
+    param, grad, mean, square = [convert(tl.load(at + lanes, mask), COMPUTE) for at in (params, grads, means, squares)]
     factor, keep1, take1, keep2, take2, unbias, eps, decay, step_size = [
         tl.load(coefficients + at) for at in (0, 1, 2, 3, 4, 5, 6, 7, 8)
     ]
@@ -98,15 +101,16 @@ def _update(pointers: tl.tuple, lanes: tl.tensor, mask: tl.tensor, coefficients:
     square = tl.fma(keep2, square, take2 * grad * grad)
     largest = square
     if len(pointers) == 5:
-        largest = maximum(convert(tl.load(pointers[4] + lanes, mask), COMPUTE), square)
-        store(pointers[4] + lanes, largest, mask)
-    store(pointers[2] + lanes, mean, mask)
-    store(pointers[3] + lanes, square, mask)
-    if pointers[0].dtype.element_ty == tl.float32 and tl.float32 == COMPUTE:
+        maxima = pointers[4]
+        largest = maximum(convert(tl.load(maxima + lanes, mask), COMPUTE), square)
+        store(maxima + lanes, largest, mask)
+    store(means + lanes, mean, mask)
+    store(squares + lanes, square, mask)
+    if params.dtype.element_ty == tl.float32 and tl.float32 == COMPUTE:
         ratio = divide(mean, tl.fma(tl.sqrt_rn(largest), unbias, eps))
     else:  # exact in float64; in float32 off by an ulp or two, which 16 bits cannot show
         ratio = mean / tl.fma(tl.sqrt(largest), unbias, eps)
-    store(pointers[0] + lanes, tl.fma(param, decay, -step_size * ratio), mask)
+    store(params + lanes, tl.fma(param, decay, -step_size * ratio), mask)
 
 
 @triton.jit
@@ -148,11 +152,13 @@ def adamw(
             done += THREADS
 
 
-def plan_update(*args: Any) -> Callable[..., None]:
+def plan_update(
+    params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, maxima: Tensors | None, steps: Tensors,
+    lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, maximize: bool,
+    grad_norm: Tensor | None, max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None,
+) -> Callable[..., None]:  # fmt: skip
     """Takes the arguments of `adamw_`. The plan holds for any alignment."""
-    operands = [tensors for tensors in args[:5] if tensors is not None]
-    numbers, maximize, scaling = args[6:11], args[11], args[12:]
-    params, found_inf = operands[0], scaling[-1]
+    operands = [tensors for tensors in (params, grads, means, squares, maxima) if tensors is not None]
     device, count, wide = params[0].device, len(params), accumulator(*(tensors[0].dtype for tensors in operands))
     tile = 32 * WARPS * VECTORS * 16 // params[0].itemsize
     table, new_coefficients = Table(params, tile), allocator(device, [count, _COEFFICIENTS.value], wide)
@@ -167,7 +173,7 @@ def plan_update(*args: Any) -> Callable[..., None]:
         begin_step,
         device,
         ceil_div(count, 32 * _STEP_WARPS),
-        [Table.DTYPE, wide, *numbers, *scaling],
+        [Table.DTYPE, wide, lr, beta1, beta2, eps, weight_decay, grad_norm, max_grad_norm, grad_scale, found_inf],
         warps=_STEP_WARPS,
         count=count,
         STEPS=len(operands),
@@ -187,14 +193,30 @@ def plan_update(*args: Any) -> Callable[..., None]:
         THREADS=32 * WARPS,
     )
 
-    def run(*args: Any) -> None:
-        given: list[list[Tensor]] = [tensors for tensors in args[:6] if tensors is not None]
+    def run(
+        params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, maxima: Tensors | None, steps: Tensors,
+        lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, maximize: bool,
+        grad_norm: Tensor | None, max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None,
+    ) -> None:  # fmt: skip
+        given = [tensors for tensors in (params, grads, means, squares, maxima, steps) if tensors is not None]
         dense = [list(tensors) for tensors in given]
         for row, at, strides in scattered:
             dense[row][at] = restrided(given[row][at], strides)
         addresses, coefficients = table.of(dense), new_coefficients()
-        begin(addresses, coefficients, *args[6:11], *args[12:])
-        update(addresses, coefficients, args[-1])
+        begin(
+            addresses,
+            coefficients,
+            lr,
+            beta1,
+            beta2,
+            eps,
+            weight_decay,
+            grad_norm,
+            max_grad_norm,
+            grad_scale,
+            found_inf,
+        )
+        update(addresses, coefficients, found_inf)
         for row, at, _ in scattered:
             if row != _GRADS:
                 given[row][at].copy_(dense[row][at])

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import hybrid
+from tests.kernels.cards import CARDS
 
 # Ops that differ only in a formula are spread over the builds, to keep this quick.
 BUILDS = [
@@ -17,17 +18,21 @@ BUILDS = [
 ]
 
 
+def run_compiler(program, *arguments):
+    command = [sys.executable, "-m", f"tests.kernels.{program}", *map(str, arguments)]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
 def test_every_op_is_in_a_build():
     assert {op for *_, ops in BUILDS for op in ops} == {e.id.op for e in hybrid.registry.list("ops", backend="triton")}
 
 
 @pytest.mark.parametrize(("arch", "dtype", "ops"), BUILDS)
 def test_kernels_compile_and_suit_our_launcher(arch, dtype, ops):
-    command = [sys.executable, "-m", "tests.kernels.compile_samples", str(arch), dtype, *ops]
-    environment = {**os.environ, "TRITON_INTERPRET": "0"}
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-3000:]
-    kernels = [json.loads(line) for line in done.stdout.splitlines()]
+    kernels = run_compiler("compile_samples", arch, dtype, *ops)
     assert all(kernel["packable"] and not kernel["float_atomics"] for kernel in kernels)
     assert all(kernel["fits"] and not kernel["tf32"] for kernel in kernels)
     assert any(kernel["wide_loads"] for kernel in kernels)
@@ -36,3 +41,12 @@ def test_kernels_compile_and_suit_our_launcher(arch, dtype, ops):
         (product,) = [kernel for kernel in kernels if kernel["kernel"] == ("gemm_planes" if split else "gemm")]
         assert product["tensor_cores"] and product["async_copies"]
         assert product["adds_in_loop"] == split  # folded into the dots, the running sum would be truncated
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_training_fits_the_shared_memory_of_sm_86(dtype):
+    launches = run_compiler("compile_widths", 86, dtype)
+    assert [launch for launch in launches if launch["shared"] > CARDS[86].max_shared] == []
+    trained = {(launch["op"], launch["width"]) for launch in launches if launch["kernel"] == "norm_backward"}
+    assert trained == {(launch["op"], launch["width"]) for launch in launches if launch["op"].endswith("_norm")}
+    assert trained >= {("add_rms_norm", 896), ("add_rms_norm", 1024), ("layer_norm", 5004)}

@@ -73,25 +73,32 @@ def supports_labels(
 
 
 def _check(
-    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any, *rest: Any
-) -> None:
+    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any,
+    reduction: str, smoothing: float, dtype: torch.dtype | None,
+) -> None:  # fmt: skip
     if not isinstance(ignore_index, int):
         raise TypeError(f"cross_entropy(): argument 'ignore_index' must be int, not {type(ignore_index).__name__}")
-    check_labels(input.shape, target, weight, *rest[:2])
+    check_labels(input.shape, target, weight, reduction, smoothing)
 
 
 def _supports(
-    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any, *rest: Any
-) -> bool | str:
-    if size_average is not None or reduce is not None or rest[0] not in REDUCTIONS or not 0 <= rest[1] <= 1:
+    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any,
+    reduction: str, smoothing: float, dtype: torch.dtype | None,
+) -> bool | str:  # fmt: skip
+    if size_average is not None or reduce is not None or reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
         return "size_average and reduce are left to torch"
-    return supports_labels(input.shape, input.dtype, target, weight, rest[2])
+    return supports_labels(input.shape, input.dtype, target, weight, dtype)
 
 
 def loss_dtype(input: Tensor, dtype: torch.dtype | None) -> torch.dtype | None:
     """Autocast gives a float32 loss."""
     casts = dtype is None and input.dtype in FLOATS[:3] and torch.is_autocast_enabled(input.device.type)
     return torch.float32 if casts else dtype
+
+
+def _autocast(input: Tensor, *rest: Any) -> tuple[Any, ...]:
+    *others, dtype = rest
+    return input, *others, loss_dtype(input, dtype)
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -160,7 +167,7 @@ cross_entropy = define_op(
     _cross_entropy,
     module="ops",
     check=_check,
-    autocast=lambda input, *rest: (input, *rest[:-1], loss_dtype(input, rest[-1])),
+    autocast=_autocast,
     samples=_samples,
     bench=lambda make, size: (logits := make.rows(size, 32000), make.integers(32000, len(logits))),
 )
@@ -168,9 +175,9 @@ cross_entropy = define_op(
 
 @cross_entropy.register("triton", supports=_supports, entry="cross_entropy_forward", composite=True)
 def _in_triton(
-    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any, *rest: Any
-) -> Tensor:
-    reduction, smoothing, dtype = rest
+    input: Tensor, target: Tensor, weight: Any, size_average: Any, ignore_index: int, reduce: Any,
+    reduction: str, smoothing: float, dtype: torch.dtype | None,
+) -> Tensor:  # fmt: skip
     logits, weight = (
         input.movedim(1, -1) if input.dim() > 2 else input,
         weight if weight is None else weight.contiguous(),

@@ -17,8 +17,8 @@ from torch import Tensor
 from hybrid.kernels import numeric, rows
 from hybrid.kernels.launch import Example, prepare
 from hybrid.kernels.numeric import INF, add_up, convert, divide, exp, offsets
-from hybrid.kernels.reducers import absorb, collapse, nothing
-from hybrid.kernels.rows import Budget, load, place, store
+from hybrid.kernels.reducers import Loaded, absorb, collapse, nothing
+from hybrid.kernels.rows import Budget, Shape, load, place, store
 from hybrid.ops.norms.forward_kernels import per_column
 from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div
 
@@ -31,12 +31,12 @@ _SCALE_BLOCK = 8192
 
 @triton.jit
 def _labels(
-    target: tl.tensor, weight: tl.tensor, row: tl.tensor, shape: tl.tuple, ignored: int, COMPUTE: tl.constexpr
+    target: tl.tensor, weight: tl.tensor, row: tl.tensor, shape: Shape, ignored: int, COMPUTE: tl.constexpr
 ) -> tl.tuple:
     """Each row's label, whether it counts, whether it names a class, and its weight: NaN if it is out of range."""
-    label = tl.load(target + row, row < shape[0], 0).to(tl.int64)
+    label = tl.load(target + row, row < shape.rows, 0).to(tl.int64)
     counts = label != ignored
-    named = counts & (row < shape[0]) & (label >= 0) & (label < shape[1])
+    named = counts & (row < shape.rows) & (label >= 0) & (label < shape.width)
     if weight is None:
         own = tl.full(row.shape, 1, COMPUTE)
     else:
@@ -53,7 +53,7 @@ def cross_entropy_forward(
     smoothing: tl.tensor,
     ignored: int,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     PRECISE: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -64,38 +64,38 @@ def cross_entropy_forward(
     row = program * TILE.rows + tl.arange(0, TILE.rows)
     label, counts, named, own = _labels(target, weight, row, shape, ignored, COMPUTE)
     if TILE.edges:
-        at = row * shape[3] + label
+        at = row * shape.pitch + label
     else:
-        at = offsets(row, shape[2], strides[1][1]) + label * strides[1][0]
+        at = offsets(row, shape.sizes, strides.logits.rows) + label * strides.logits.column
     chosen = convert(tl.load(logits + at, named, 0), COMPUTE)
     pivot = tl.where(tl.abs(chosen) < INF, chosen, 0)  # around it, large logits cost the smoothing no digits
 
     state = nothing(tl.zeros((TILE.rows, TILE.columns), tl.int32), "logsumexp", COMPUTE)
-    below, weights = state[1], state[1]
+    below, weights = state.b, state.b
     for chunk in range(chunks):
         tile = place(program, tl.cast(chunk, INDEX), shape, TILE)
-        xs = load(logits, strides[1], shape, tile, -INF, COMPUTE, "")
-        state = absorb(state, [(x, tl.full((1, 1), 1, tl.int1), x) for x in xs], "logsumexp", PRECISE)
+        xs = load(logits, strides.logits, shape, tile, -INF, COMPUTE, "")
+        state = absorb(state, [Loaded(x, tl.full((1, 1), 1, tl.int1), x) for x in xs], "logsumexp", PRECISE)
         if smoothing is not None:
             if weight is None:
-                ws = [part[2].to(COMPUTE) for part in tile]
+                ws = [part.exists.to(COMPUTE) for part in tile]
             else:
                 ws = per_column(weight, tile, shape, COMPUTE, TILE)
             for part in tl.static_range(len(tile)):
-                below += tl.where(tile[part][2], ws[part] * (pivot[:, None] - xs[part]), 0)
+                below += tl.where(tile[part].exists, ws[part] * (pivot[:, None] - xs[part]), 0)
             weights += add_up(ws)
     peak, total, _ = collapse(state, "logsumexp", PRECISE)
 
     log_total = tl.where(tl.abs(peak) == INF, float("nan"), tl.log(total))
     loss, mass = own * (peak - chosen + log_total), own
     if smoothing is not None:
-        keep, each = tl.cast(1 - smoothing, COMPUTE), tl.cast(smoothing / shape[1], COMPUTE)
+        keep, each = tl.cast(1 - smoothing, COMPUTE), tl.cast(smoothing / shape.width, COMPUTE)
         all_weights = tl.sum(weights, 1)
         loss = keep * loss + each * (tl.sum(below, 1) + all_weights * (peak - pivot + log_total))
         mass = keep * own + each * all_weights
     results = (peak, log_total, tl.where(counts, mass, 0), tl.where(counts, loss, 0), own)
     for which in tl.static_range(len(results)):
-        tl.store(out + tl.cast(shape[0], tl.int64) * which + row, results[which], row < shape[0])
+        tl.store(out + tl.cast(shape.rows, tl.int64) * which + row, results[which], row < shape.rows)
 
 
 @triton.jit(do_not_specialize=["chunks", "ignored"])
@@ -111,7 +111,7 @@ def cross_entropy_backward(
     ignored: int,
     grad_stride: int,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     PRECISE: tl.constexpr,
     COMPUTE: tl.constexpr,
@@ -120,8 +120,8 @@ def cross_entropy_backward(
 ) -> None:
     program = tl.program_id(0).to(INDEX)
     tile = place(program // chunks, program % chunks, shape, TILE)
-    xs = load(logits, strides[1], shape, tile, 0, COMPUTE, "")
-    row, count = tile[0][0], tl.cast(shape[0], tl.int64)
+    xs = load(logits, strides.logits, shape, tile, 0, COMPUTE, "")
+    row, count = tile[0].row, tl.cast(shape.rows, tl.int64)
     label, counts, _, own = _labels(target, weight, row, shape, ignored, COMPUTE)
     peak = tl.load(statistics + row, row < count)[:, None]
     log_total = tl.load(statistics + count + row, row < count)[:, None]
@@ -135,18 +135,18 @@ def cross_entropy_backward(
     found = ()
     if smoothing is not None:
         own *= tl.cast(1 - smoothing, COMPUTE)
-        each = scale[:, None] * tl.cast(smoothing / shape[1], COMPUTE)
+        each = scale[:, None] * tl.cast(smoothing / shape.width, COMPUTE)
         if weight is not None:
             ws = per_column(weight, tile, shape, COMPUTE, TILE)
     for part in tl.static_range(len(tile)):
-        gradient = mass * exp(xs[part] - peak - log_total, PRECISE) - tl.where(tile[part][1] == label, own, 0)
+        gradient = mass * exp(xs[part] - peak - log_total, PRECISE) - tl.where(tile[part].column == label, own, 0)
         if smoothing is not None:
             if weight is None:
                 gradient -= each
             else:
                 gradient -= each * ws[part]
         found += (gradient,)
-    store(out, strides[0], shape, tile, found, "")
+    store(out, strides.out, shape, tile, found, "")
 
 
 @triton.jit
@@ -171,7 +171,7 @@ def plan_forward(
     # The rows must come in the order of the labels, which one row of them in any layout does.
     order = Operand.of(logits) if logits.dim() == 2 else Operand.new(logits.dtype, logits.shape)
     budget = FORWARD_FOR_FEW if target.numel() <= FEW_ROWS and logits.shape[-1] > FORWARD.widest else FORWARD
-    cover = rows.cover(logits.shape, logits.dim() - 1, [order, Operand.of(logits)], budget)
+    cover = rows.cover(logits.shape, logits.dim() - 1, {"order": order, "logits": Operand.of(logits)}, budget)
     examples: list[Example] = [wide, logits, target, weight, amount]
     launch = prepare(
         cross_entropy_forward, logits.device, cover.tiles, examples, **_options(logits, ignore_index, cover)
@@ -193,14 +193,17 @@ def plan_backward(
     if not logits.numel():
         return lambda *args: allocate()
     result = Operand.new(logits.dtype, logits.shape) if out is None else Operand.of(out)
-    cover = rows.cover(logits.shape, logits.dim() - 1, [result, Operand.of(logits)], BACKWARD)
+    cover = rows.cover(logits.shape, logits.dim() - 1, {"out": result, "logits": Operand.of(logits)}, BACKWARD)
     examples = [result.example, logits, target, weight, statistics, grad, divisor, amount]
     options = {"grad_stride": grad.stride(0) if grad.dim() else 0, **_options(logits, ignore_index, cover)}
     launch = prepare(cross_entropy_backward, logits.device, cover.tiles * cover.chunks, examples, **options)
 
-    def run(*args: Any) -> Tensor:
-        out = allocate() if args[-1] is None else args[-1]
-        launch(out, *args[:6], amount)
+    def run(
+        logits: Tensor, target: Tensor, weight: Tensor | None, statistics: Tensor, grad: Tensor, divisor: Tensor | None,
+        ignore_index: int, smoothing: float, out: Tensor | None,
+    ) -> Tensor:  # fmt: skip
+        out = allocate() if out is None else out
+        launch(out, logits, target, weight, statistics, grad, divisor, amount)
         return out
 
     return run

@@ -95,15 +95,16 @@ def _sweep(
     (reduction, ignore_index, smoothing), (tokens, classes) = settings, (len(input), len(linear_weight))
     wide, step = torch.promote_types(input.dtype, torch.float32), _tokens_per_chunk(tokens, classes * input.itemsize)
     divisor, of_chunks = None, []
+    by_input, by_weight, by_bias = wanted
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(tokens)
         if reduction == "mean":
             divisor = steps.label_weights(target, weight, classes, ignore_index, wide).sum()
-    for_input = input.new_empty(input.shape) if wanted[0] else None
+    for_input = input.new_empty(input.shape) if by_input else None
     sum_wide = tokens > step * (1 if linear_weight.numel() <= CHEAP_ELEMENTS else USUAL_CHUNKS)
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
-    for_weight = new(linear_weight.shape, dtype=total_dtype) if wanted[1] else None
-    for_bias = input.new_zeros(classes, dtype=wide) if wanted[2] else None
+    for_weight = new(linear_weight.shape, dtype=total_dtype) if by_weight else None
+    for_bias = input.new_zeros(classes, dtype=wide) if by_bias else None
     # An aligned pitch keeps cuBLAS on its fast kernels when the vocabulary is odd.
     scratch = input.new_empty(min(step, tokens), -(-classes // 8) * 8)[:, :classes]
 
@@ -119,7 +120,7 @@ def _sweep(
         of_chunks.append(found[steps.LOSS :])
         if any(wanted):
             steps.logit_gradients.call_on(
-                backend, logits, labels, weight, found, grads[rows], divisor, *settings[1:], logits
+                backend, logits, labels, weight, found, grads[rows], divisor, ignore_index, smoothing, logits
             )
         if for_input is not None:
             torch.mm(logits, linear_weight, out=for_input[rows])
@@ -136,8 +137,10 @@ def _sweep(
     return (loss, *gradients) if gradients else loss
 
 
-def _chunked_results(input: Tensor, linear_weight: Tensor, bias: Any, *rest: Any) -> Any:
-    (reduction, _, _), wanted = rest[-2:]
+def _chunked_results(
+    input: Tensor, linear_weight: Tensor, bias: Any, target: Tensor, weight: Any, grad: Any, settings: Any, wanted: Any
+) -> Any:
+    reduction, _, _ = settings
     loss = input.new_empty(
         input.shape[:1] if reduction == "none" else (), dtype=torch.promote_types(input.dtype, torch.float32)
     )
@@ -184,7 +187,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
         batched = not torch.compiler.is_compiling() and not private.has_memory(grad)
         if torch.is_grad_enabled() or batched:  # for second derivatives, and vectorized Jacobians
             args = input, linear_weight, target, bias, weight, *ctx.settings, None, grad.dtype
-            needed = [wanted[0], wanted[1], False, wanted[2]] + 6 * [False]
+            by_input, by_weight, by_bias = wanted
+            needed = [by_input, by_weight, False, by_bias] + 6 * [False]
             gradients = [
                 each for each in differentiate_reference(linear_cross_entropy, args, [grad], needed) if each is not None
             ]
@@ -201,22 +205,24 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
 
 def _check(
-    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str, *rest: Any
-) -> None:
-    if not isinstance(rest[0], int | None):
-        raise TypeError(f"ignore_index must be an int or None, not {type(rest[0]).__name__}")
+    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
+    ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None,
+) -> None:  # fmt: skip
+    if not isinstance(ignore_index, int | None):
+        raise TypeError(f"ignore_index must be an int or None, not {type(ignore_index).__name__}")
     _check_layer(input, linear_weight, bias)
-    check_labels((*input.shape[:-1], *linear_weight.shape[:-1]), target, weight, reduction, rest[1])
+    check_labels((*input.shape[:-1], *linear_weight.shape[:-1]), target, weight, reduction, smoothing)
 
 
 def _supports(
-    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str, *rest: Any
-) -> bool | str:
-    if input.dim() not in (1, 2) or linear_weight.dim() != 2 or reduction not in REDUCTIONS or not 0 <= rest[1] <= 1:
+    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
+    ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None,
+) -> bool | str:  # fmt: skip
+    if input.dim() not in (1, 2) or linear_weight.dim() != 2 or reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
         return "a loss over several dimensions is left to torch"
     if linear_weight.dtype != input.dtype or (bias is not None and bias.dtype != input.dtype):
         return "the layer has another dtype than the input"
-    return supports_labels((*input.shape[:-1], linear_weight.shape[0]), input.dtype, target, weight, rest[3])
+    return supports_labels((*input.shape[:-1], linear_weight.shape[0]), input.dtype, target, weight, dtype)
 
 
 def _autocast(input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, *rest: Any) -> tuple[Any, ...]:
@@ -224,7 +230,8 @@ def _autocast(input: Tensor, linear_weight: Tensor, target: Tensor, bias: Option
         return input, linear_weight, target, bias, *rest
     narrow = torch.get_autocast_dtype(input.device.type)
     bias = bias if bias is None else bias.to(narrow)
-    return input.to(narrow), linear_weight.to(narrow), target, bias, *rest[:-1], loss_dtype(input, rest[-1])
+    *others, dtype = rest
+    return input.to(narrow), linear_weight.to(narrow), target, bias, *others, loss_dtype(input, dtype)
 
 
 def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
@@ -251,9 +258,9 @@ linear_cross_entropy = define_op(
 
 @linear_cross_entropy.register("triton", supports=_supports, entry="cross_entropy_forward", composite=True)
 def _in_triton(
-    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str, *rest: Any
-) -> Tensor:
-    ignore_index, smoothing, _, dtype = rest
+    input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
+    ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None,
+) -> Tensor:  # fmt: skip
     wanted = tuple(
         [torch.is_grad_enabled() and each is not None and each.requires_grad for each in (input, linear_weight, bias)]
     )

@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid.kernels.launch import Launch, prepare
+from hybrid.kernels.launch import Launch, prepare, with_most_stages
 from hybrid.kernels.numeric import INF, INTERPRETING, compute_type
 from hybrid.ops.matmul import split_kernels
 from hybrid.ops.matmul.split_kernels import flag_index
-from hybrid.ops.matmul.tile_kernels import Matrices, Product, Tile, addresses, arch_of, finish, locate
+from hybrid.ops.matmul.tile_kernels import Layout, Matrices, Place, Product, Tile, addresses, arch_of, finish, locate
 from hybrid.runtime.strides import allocator, ceil_power_of_2
 
 HALF_TILE = Tile(128, 128, 64, 8, 3)
@@ -32,11 +32,11 @@ def gemm(
     alpha: tl.tensor,
     beta: tl.tensor,
     k: int,
-    sizes: tl.tuple,
-    out_strides: tl.tuple,
-    a_strides: tl.tuple,
-    b_strides: tl.tuple,
-    c_strides: tl.tuple,
+    sizes: Layout,
+    out_strides: Layout,
+    a_strides: Layout,
+    b_strides: Layout,
+    c_strides: Layout,
     FLAG_ROWS: tl.constexpr,
     FLAG_COLUMNS: tl.constexpr,
     WHOLE_TILES: tl.constexpr,
@@ -55,19 +55,20 @@ def gemm(
         if tl.load(flags + at) == 0:
             return
     row, column, inner = top + tl.arange(0, ROWS), left + tl.arange(0, COLUMNS), tl.arange(0, DEPTH).to(INDEX)
-    a = addresses(a, a_strides, sizes, (matrix, row, inner))
-    b = addresses(b, b_strides, sizes, (matrix, inner, column))
+    a = addresses(a, a_strides, sizes, Place(matrix, row, inner))
+    b = addresses(b, b_strides, sizes, Place(matrix, inner, column))
     alpha, beta = alpha.to(COMPUTE), beta.to(COMPUTE)
     total = tl.zeros((ROWS, COLUMNS), COMPUTE)
     lost = total
     for start in tl.range(0, tl.where(alpha == 0, 0, k).to(INDEX), DEPTH, num_stages=STAGES):
-        next_a, next_b = a + tl.cast(start, INDEX) * a_strides[1], b + tl.cast(start, INDEX) * b_strides[0]
+        next_a = a + tl.cast(start, INDEX) * a_strides.matrix.columns
+        next_b = b + tl.cast(start, INDEX) * b_strides.matrix.rows
         if WHOLE_TILES:
             x, y = tl.load(next_a), tl.load(next_b)
         else:
             inside = inner < k - start
-            x = tl.load(next_a, (row < sizes[0])[:, None] & inside[None, :], 0)
-            y = tl.load(next_b, inside[:, None] & (column < sizes[1])[None, :], 0)
+            x = tl.load(next_a, (row < sizes.matrix.rows)[:, None] & inside[None, :], 0)
+            y = tl.load(next_b, inside[:, None] & (column < sizes.matrix.columns)[None, :], 0)
         if INTERPRETING:  # its dot takes bfloat16 for integers
             x, y = x.to(COMPUTE), y.to(COMPUTE)
         if a.dtype.element_ty == tl.float32:
@@ -78,7 +79,7 @@ def gemm(
             total += step
         else:
             total = tl.dot(x, y, total, input_precision="ieee", out_dtype=COMPUTE)
-    finish(total, alpha, beta, out, out_strides, c, c_strides, sizes, (matrix, row, column))
+    finish(total, alpha, beta, out, out_strides, c, c_strides, sizes, Place(matrix, row, column))
 
 
 def _loads_are_wide(x: Tensor, strides: Matrices, rows: int, columns: int) -> bool:
@@ -97,7 +98,8 @@ def _tile_for(a: Tensor, b: Tensor, c: Tensor | None, product: Product, arch: in
         elif a.itemsize == 8 and arch in _DOUBLE_TENSOR_CORES:
             tile = DOUBLE_TILE if c is None else DOUBLE_TILE_WITH_C
     rows, columns, depth = (
-        min(most, max(ceil_power_of_2(size), _LEAST_SIDE)) for most, size in zip(tile[:3], (m, n, k), strict=True)
+        min(most, max(ceil_power_of_2(size), _LEAST_SIDE))
+        for most, size in ((tile.rows, m), (tile.columns, n), (tile.depth, k))
     )
     return Tile(rows, columns, depth, tile.warps if rows * columns >= 64 * 64 else 4, tile.stages)
 
@@ -110,8 +112,8 @@ def _prepare(a: Tensor, b: Tensor, c: Tensor | None, product: Product, tile: Til
         [a.dtype, flagged and torch.int32, a, b, c, 1.0, 1.0],
         warps=tile.warps,
         k=product.k,
-        a_strides=product.a.flat,
-        b_strides=product.b.flat,
+        a_strides=product.a.layout,
+        b_strides=product.b.layout,
         FLAG_ROWS=flagged and flagged.rows,
         FLAG_COLUMNS=flagged and flagged.columns,
         WHOLE_TILES=not (product.m % tile.rows or product.n % tile.columns or product.k % tile.depth),
@@ -133,7 +135,10 @@ def plan(a: Tensor, b: Tensor, c: Tensor | None, shape: tuple[int, ...]) -> Call
     product, arch = Product.of(a, b, c, shape), arch_of(a.device)
     split_tile = split_kernels.tile_for(product, arch) if a.dtype == torch.float32 else None
     by_planes = split_kernels.plan(a, b, c, product, split_tile) if split_tile else None
-    launch = _prepare(a, b, c, product, _tile_for(a, b, c, product, arch), split_tile)
+    tile = _tile_for(a, b, c, product, arch)
+    launch = with_most_stages(
+        tile.stages, lambda stages: _prepare(a, b, c, product, tile._replace(stages=stages), split_tile)
+    )
 
     def run(a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
         out = new_out()

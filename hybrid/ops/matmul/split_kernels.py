@@ -12,9 +12,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid.kernels.launch import prepare
+from hybrid.kernels.launch import Launch, prepare, with_most_stages
 from hybrid.kernels.numeric import INTERPRETING, convert, offsets
-from hybrid.ops.matmul.tile_kernels import Matrices, Product, Tile, addresses, finish, locate, tile_count
+from hybrid.ops.matmul.tile_kernels import (
+    Axes,
+    Layout,
+    Matrices,
+    Place,
+    Product,
+    Tile,
+    addresses,
+    finish,
+    locate,
+    tile_count,
+)
 from hybrid.runtime.strides import Strides, allocator, ceil_div, walk
 
 SMALLEST = tl.constexpr(2.0**-100)  # from here up, the low part is a normal number
@@ -43,19 +54,19 @@ def pays(product: Product, arch: int) -> bool:
 def gemm_split(
     planes: tl.tensor,
     x: tl.tensor,
-    sizes: tl.tuple,
-    strides: tl.tuple,
+    sizes: Layout,
+    strides: Layout,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
     """Writes [matrix, tile, step, part, ROWS, DEPTH], padded with zeros. NaN stands for a value out of range."""
     program = tl.program_id(0).to(INDEX)
-    tiles, steps = tile_count(sizes[0], ROWS), tile_count(sizes[1], DEPTH)
+    tiles, steps = tile_count(sizes.matrix.rows, ROWS), tile_count(sizes.matrix.columns, DEPTH)
     row = program // steps % tiles * ROWS + tl.arange(0, ROWS)
     inner = program % steps * DEPTH + tl.arange(0, DEPTH)
-    mask = (row < sizes[0])[:, None] & (inner < sizes[1])[None, :]
-    rest = tl.load(addresses(x, strides, sizes, (program // steps // tiles, row, inner)), mask, 0)
+    mask = (row < sizes.matrix.rows)[:, None] & (inner < sizes.matrix.columns)[None, :]
+    rest = tl.load(addresses(x, strides, sizes, Place(program // steps // tiles, row, inner)), mask, 0)
     in_range = (rest == 0) | ((tl.abs(rest) >= SMALLEST) & (tl.abs(rest) <= LARGEST))
     rest = tl.where(in_range, rest, tl.full((), NAN_BITS, tl.int32).to(tl.float32, bitcast=True))
     block = planes + program.to(tl.int64) * (3 * ROWS * DEPTH)
@@ -84,11 +95,11 @@ def gemm_planes(
     alpha: tl.tensor,
     beta: tl.tensor,
     steps: int,
-    sizes: tl.tuple,
-    out_strides: tl.tuple,
+    sizes: Layout,
+    out_strides: Layout,
     a_tiles: tl.tuple,
     b_tiles: tl.tuple,
-    c_strides: tl.tuple,
+    c_strides: Layout,
     INDEX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -97,8 +108,8 @@ def gemm_planes(
 ) -> None:
     """`a_tiles` and `b_tiles` are batch strides, counted in tiles. `flags` is [matrix, down, across]."""
     matrix, down, across = locate(tl.program_id(0).to(INDEX), sizes, ROWS, COLUMNS)
-    a += (offsets(matrix, sizes[2:], a_tiles) + down).to(tl.int64) * steps * (3 * ROWS * DEPTH)
-    b += (offsets(matrix, sizes[2:], b_tiles) + across).to(tl.int64) * steps * (3 * COLUMNS * DEPTH)
+    a += (offsets(matrix, sizes.batch, a_tiles) + down).to(tl.int64) * steps * (3 * ROWS * DEPTH)
+    b += (offsets(matrix, sizes.batch, b_tiles) + across).to(tl.int64) * steps * (3 * COLUMNS * DEPTH)
     in_a = tl.arange(0, ROWS)[:, None] * DEPTH + tl.arange(0, DEPTH)[None, :]
     in_b = tl.arange(0, COLUMNS)[None, :] * DEPTH + tl.arange(0, DEPTH)[:, None]
     alpha, beta = alpha.to(tl.float32), beta.to(tl.float32)
@@ -121,15 +132,15 @@ def gemm_planes(
     flag = tl.max(tl.where(trusted, 0, 1))
     tl.store(flags + flag_index(matrix, down, across, sizes, ROWS, COLUMNS), flag)
     if flag == 0:
-        place = matrix, down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS)
+        place = Place(matrix, down * ROWS + tl.arange(0, ROWS), across * COLUMNS + tl.arange(0, COLUMNS))
         finish(total, alpha, beta, out, out_strides, c, c_strides, sizes, place)
 
 
 @triton.jit
 def flag_index(
-    matrix: tl.tensor, down: tl.tensor, across: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    matrix: tl.tensor, down: tl.tensor, across: tl.tensor, sizes: Layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
-    return (matrix * tile_count(sizes[0], ROWS) + down) * tile_count(sizes[1], COLUMNS) + across
+    return (matrix * tile_count(sizes.matrix.rows, ROWS) + down) * tile_count(sizes.matrix.columns, COLUMNS) + across
 
 
 def _plan_split(
@@ -148,8 +159,8 @@ def _plan_split(
         x.device,
         blocks,
         [torch.bfloat16, x],
-        sizes=(rows, product.k, *own.divisors),
-        strides=strides._replace(batch=own.strides[0]).flat,
+        sizes=Layout(Axes(rows, product.k), own.divisors),
+        strides=strides._replace(batch=own.strides[0]).layout,
         INDEX=product.index_type,
         ROWS=height,
         DEPTH=depth,
@@ -169,17 +180,21 @@ def plan(a: Tensor, b: Tensor, c: Tensor | None, product: Product, tile: Tile) -
     split_a, a_tiles = _plan_split(a, product, product.a, product.m, tile.rows, tile.depth)
     split_b, b_tiles = _plan_split(b, product, b_transposed, product.n, tile.columns, tile.depth)
     new_flags = allocator(a.device, (product.tiles(tile),), torch.int32)
-    launch = prepare(
-        gemm_planes,
-        a.device,
-        product.tiles(tile),
-        [torch.float32, torch.int32, torch.bfloat16, torch.bfloat16, c, 1.0, 1.0],
-        warps=tile.warps,
-        steps=ceil_div(product.k, tile.depth),
-        a_tiles=a_tiles,
-        b_tiles=b_tiles,
-        **product.arguments(tile),
-    )
+
+    def attempt(stages: int) -> Launch:
+        return prepare(
+            gemm_planes,
+            a.device,
+            product.tiles(tile),
+            [torch.float32, torch.int32, torch.bfloat16, torch.bfloat16, c, 1.0, 1.0],
+            warps=tile.warps,
+            steps=ceil_div(product.k, tile.depth),
+            a_tiles=a_tiles,
+            b_tiles=b_tiles,
+            **product.arguments(tile._replace(stages=stages)),
+        )
+
+    launch = with_most_stages(tile.stages, attempt)
 
     def run(out: Tensor, a: Tensor, b: Tensor, c: Tensor | None, alpha: float, beta: float) -> Tensor:
         flags = new_flags()

@@ -27,6 +27,24 @@ def arch_of(device: torch.device) -> int:
     return gpu.info(device).arch
 
 
+class Axes(NamedTuple):
+    rows: int
+    columns: int
+
+
+class Layout(NamedTuple):
+    """Sizes or strides, for a kernel. Both fields are tuples: beside a number, Triton 3.6 loses a tuple's constants."""
+
+    matrix: Axes
+    batch: tuple[int, ...]
+
+
+class Place(NamedTuple):
+    matrix: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
 class Matrices(NamedTuple):
     """The strides of one operand. `batch` goes with `Product.batch`."""
 
@@ -35,9 +53,8 @@ class Matrices(NamedTuple):
     column: int
 
     @property
-    def flat(self) -> Strides:
-        """For a kernel. Triton 3.6 loses the constants of a nested tuple in a branch or a loop."""
-        return self.row, self.column, *self.batch
+    def layout(self) -> Layout:
+        return Layout(Axes(self.row, self.column), self.batch)
 
 
 class Product(NamedTuple):
@@ -62,9 +79,11 @@ class Product(NamedTuple):
         # Matrices of `a` that meet the same `b` are just more rows, where the strides allow it.
         strides = [of_out, a.stride(), (*b.stride()[:-2], 0), of_c]
         outer = walk(shape, strides, range(len(batch), -1, -1))
-        has_rows = outer.strides[2][0] == 0
+        _, _, along_b, _ = outer.strides
+        has_rows = along_b[0] == 0
         rows, rest = outer.pick(range(has_rows)), outer.pick(range(has_rows, len(outer.sizes)))
-        steps = [rows.strides[0][0], rows.strides[1][0], b.stride(-2), rows.strides[3][0]]
+        (down_out,), (down_a,), _, (down_c,) = rows.strides
+        steps = [down_out, down_a, b.stride(-2), down_c]
         in_out, in_a, in_b, in_c = map(Matrices, rest.strides, steps, (1, a.stride(-1), b.stride(-1), of_c[-1]))
         index = tl.int64 if tl.int64 in indices else tl.int32
         return cls(rest.sizes, rows.length, n, k, in_out, in_a, in_b, in_c, index)
@@ -75,9 +94,9 @@ class Product(NamedTuple):
     def arguments(self, tile: Tile) -> dict[str, Any]:
         """Those that both kernels take. `sizes` is m, n and the divisors of the batch."""
         return {
-            "sizes": (self.m, self.n, *self.batch[:-1], 1),
-            "out_strides": self.out.flat,
-            "c_strides": self.c.flat,
+            "sizes": Layout(Axes(self.m, self.n), (*self.batch[:-1], 1)),
+            "out_strides": self.out.layout,
+            "c_strides": self.c.layout,
             "INDEX": self.index_type,
             "ROWS": tile.rows,
             "COLUMNS": tile.columns,
@@ -92,9 +111,9 @@ def tile_count(size: int, SIDE: tl.constexpr) -> int:
 
 
 @triton.jit
-def locate(program: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+def locate(program: tl.tensor, sizes: Layout, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     """A program's matrix, and its tile's place down and across that."""
-    high, wide = tile_count(sizes[0], ROWS), tile_count(sizes[1], COLUMNS)
+    high, wide = tile_count(sizes.matrix.rows, ROWS), tile_count(sizes.matrix.columns, COLUMNS)
     matrix, tile = program // high // wide, program % (tl.cast(high, program.dtype) * wide)
     top = tile // wide // GROUP * GROUP
     within, height = tile - top * wide, tl.minimum(high - top, GROUP)
@@ -102,9 +121,13 @@ def locate(program: tl.tensor, sizes: tl.tuple, ROWS: tl.constexpr, COLUMNS: tl.
 
 
 @triton.jit
-def addresses(base: tl.tensor, strides: tl.tuple, sizes: tl.tuple, place: tl.tuple) -> tl.tensor:
+def addresses(base: tl.tensor, strides: Layout, sizes: Layout, place: Place) -> tl.tensor:
     matrix, row, column = place
-    return base + offsets(matrix, sizes[2:], strides[2:]) + (row[:, None] * strides[0] + column[None, :] * strides[1])
+    return (
+        base
+        + offsets(matrix, sizes.batch, strides.batch)
+        + (row[:, None] * strides.matrix.rows + column[None, :] * strides.matrix.columns)
+    )
 
 
 @triton.jit
@@ -113,14 +136,14 @@ def finish(
     alpha: tl.tensor,
     beta: tl.tensor,
     out: tl.tensor,
-    out_strides: tl.tuple,
+    out_strides: Layout,
     c: tl.tensor,
-    c_strides: tl.tuple,
-    sizes: tl.tuple,
-    place: tl.tuple,
+    c_strides: Layout,
+    sizes: Layout,
+    place: Place,
 ) -> None:
     """Stores alpha * product + beta * c."""
-    mask = (place[1] < sizes[0])[:, None] & (place[2] < sizes[1])[None, :]
+    mask = (place.row < sizes.matrix.rows)[:, None] & (place.column < sizes.matrix.columns)[None, :]
     result = product * alpha
     if c is not None:
         if beta != 0:

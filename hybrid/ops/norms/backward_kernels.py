@@ -7,16 +7,16 @@ A row that is too wide for one program is read twice: once for its chunks' momen
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid.kernels import numeric, rows
-from hybrid.kernels.launch import prepare
-from hybrid.kernels.rows import Budget, load, place, products, row_sum, store, sums
+from hybrid.kernels import gpu, numeric, rows
+from hybrid.kernels.launch import Launch, prepare, with_most_stages
+from hybrid.kernels.rows import Budget, Shape, load, place, products, row_sum, store, sums
 from hybrid.ops.norms.forward_kernels import (
     as_rows,
     centre,
@@ -36,80 +36,100 @@ ONE_ROW_WIDTHS = range(1025, 4096)
 # rms_norm's rows fit up to here, if the weights are read anew for each use rather than kept.
 LEAN_WIDTHS = range(8193, 16385)
 STAGES = 3  # rows on their way into shared memory
-_SHARE_TILE = (256, 16)
+_SHARE_ROWS, _SHARE_ELEMENTS = 256, 4096  # at most, in a tile of `add_up_shares`
+
+
+class Moments(NamedTuple):
+    """Sums over a row or a chunk. The last two count only if CENTRED."""
+
+    squares: tl.tensor  # of x's deviations
+    dot: tl.tensor  # of those with the weighted gradient
+    mean: tl.tensor  # of x
+    total: tl.tensor  # of the weighted gradient
+
+
+class Factors(NamedTuple):
+    """What the gradient needs of a row. The last two count only if CENTRED."""
+
+    scale: tl.tensor  # 1 / deviation
+    slope: tl.tensor  # along x
+    mean: tl.tensor  # of x
+    shift: tl.tensor  # the weighted gradient's mean
+
+
+class Shares(NamedTuple):
+    """A program's share of each gradient, by part."""
+
+    weight: tl.tuple
+    bias: tl.tuple
 
 
 @triton.jit
 def _moments(
     xs: tl.tuple, weighted: tl.tuple, tile: tl.tuple, count: tl.tensor, x: tl.tensor, CENTRED: tl.constexpr
 ) -> tl.tuple:
-    """x's deviations, and (their squares, their dot product with the weighted gradient[, x's mean, its sum])."""
+    """x's deviations, and the Moments."""
     if CENTRED:
         xs, mean = centre(xs, tile, count, x)
-        moments = (row_sum(products(xs, xs)), row_sum(products(xs, weighted)), mean, row_sum(weighted))
+        moments = Moments(row_sum(products(xs, xs)), row_sum(products(xs, weighted)), mean, row_sum(weighted))
     else:
-        moments = (row_sum(products(xs, xs)), row_sum(products(xs, weighted)))
+        moments = Moments(row_sum(products(xs, xs)), row_sum(products(xs, weighted)), 0.0, 0.0)
     return xs, moments
 
 
 @triton.jit
-def _factors(moments: tl.tuple, width: int, eps: tl.tensor) -> tl.tuple:
-    """What the gradient needs of a row: (1 / deviation, the slope along x[, x's mean, the weighted gradient's])."""
-    scale = inverse_deviation(moments[0], width, eps)
-    factors = (scale, moments[1] / width * scale)
-    if len(moments) > 2:
-        factors += (moments[2], moments[3] / width)
-    return factors
+def _factors(moments: Moments, width: int, eps: tl.tensor) -> Factors:
+    scale = inverse_deviation(moments.squares, width, eps)
+    return Factors(scale, moments.dot / width * scale, moments.mean, moments.total / width)
 
 
 @triton.jit
 def _gradient(
-    xs: tl.tuple, grads: tl.tuple, weights: tl.tuple, factors: tl.tuple, shares: tl.tuple, tile: tl.tuple
+    xs: tl.tuple,
+    grads: tl.tuple,
+    weights: tl.tuple,
+    factors: Factors,
+    shares: Shares,
+    tile: tl.tuple,
+    CENTRED: tl.constexpr,
 ) -> tl.tuple:
-    """dx from x's deviations, and the shares of the weight's and the bias's gradients with this tile added."""
-    scale, slope = factors[0], factors[1]
+    """dx from x's deviations, and the Shares with this tile added."""
     dxs, for_weight, for_bias = (), (), ()
     for part in tl.static_range(len(xs)):
-        normed = xs[part] * scale
-        dx = grads[part] * weights[part] - normed * slope
-        if len(factors) > 2:
-            dx -= factors[3]
-        dxs += (dx * scale,)
-        if tile[part][2].shape[0] > 1:  # rows past the end are 0 / 0 if eps is 0
-            normed = tl.where(tile[part][2], normed, 0)
-        for_weight += (shares[0][part] + grads[part] * normed,)
-        for_bias += (shares[1][part] + grads[part],)
-    return dxs, (for_weight, for_bias)
+        normed = xs[part] * factors.scale
+        dx = grads[part] * weights[part] - normed * factors.slope
+        if CENTRED:
+            dx -= factors.shift
+        dxs += (dx * factors.scale,)
+        if tile[part].exists.shape[0] > 1:  # rows past the end are 0 / 0 if eps is 0
+            normed = tl.where(tile[part].exists, normed, 0)
+        for_weight += (shares.weight[part] + grads[part] * normed,)
+        for_bias += (shares.bias[part] + grads[part],)
+    return dxs, Shares(for_weight, for_bias)
 
 
 @triton.jit
 def _write_share(
     shares: tl.tensor, values: tl.tuple, group: tl.tensor, tile: tl.tuple, width: int, TILE: tl.constexpr
 ) -> None:
-    for part in tl.static_range(len(tile)):
+    for at in tl.static_range(len(tile)):
+        part = tile[at]
         if TILE.edges:  # each row of the tile has its own columns
-            tl.store(
-                shares + (tile[part][0][:, None] * width + tile[part][3][0]) + tile[part][3][2],
-                values[part],
-                tile[part][2],
-            )
+            tl.store(shares + (part.row[:, None] * width + part.start_column) + part.lane, values[at], part.exists)
         else:
-            tl.store(
-                shares + group * width + tile[part][1],
-                tl.sum(values[part].to(tl.float64), 0, keep_dims=True),
-                tile[part][1] < width,
-            )
+            target = shares + group * width + part.column
+            tl.store(target, tl.sum(values[at].to(tl.float64), 0, keep_dims=True), part.column < width)
 
 
 @triton.jit
 def _reread(weight: tl.tensor, tile: tl.tuple, width: int, COMPUTE: tl.constexpr, EVICT: tl.constexpr) -> tl.tuple:
     """Reads with another EVICT are not merged by the compiler."""
-    return [tl.load(weight + part[1], part[1] < width, 0, eviction_policy=EVICT).to(COMPUTE) for part in tile]
+    return [tl.load(weight + part.column, part.column < width, 0, eviction_policy=EVICT).to(COMPUTE) for part in tile]
 
 
 @triton.jit
 def _settle(
-    weight: tl.tensor, shape: tl.tuple, chunks: int, COMPUTE: tl.constexpr, INDEX: tl.constexpr, TILE: tl.constexpr
+    weight: tl.tensor, shape: Shape, chunks: int, COMPUTE: tl.constexpr, INDEX: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     """This program's (first tile row, step between its tile rows, chunk, first tile, weights). Its rows align alike."""
     program = tl.program_id(0).to(INDEX)
@@ -129,7 +149,7 @@ def chunk_moments(
     grad: tl.tensor,
     weight: tl.tensor,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     CENTRED: tl.constexpr,
     STAGES: tl.constexpr,
@@ -138,15 +158,15 @@ def chunk_moments(
     TILE: tl.constexpr,
 ) -> None:
     group, groups, chunk, _, weights = _settle(weight, shape, chunks, COMPUTE, INDEX, TILE)
-    for step in tl.range(group, shape[0], groups, num_stages=STAGES):
+    for step in tl.range(group, shape.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
         tile = place(row, chunk, shape, TILE)
         xs, grads = (
-            load(x, strides[0], shape, tile, 0, COMPUTE, ""),
-            load(grad, strides[1], shape, tile, 0, COMPUTE, ""),
+            load(x, strides.x, shape, tile, 0, COMPUTE, ""),
+            load(grad, strides.grad, shape, tile, 0, COMPUTE, ""),
         )
         moments = _moments(xs, products(grads, weights), tile, chunk_lengths(row, chunk, shape, TILE), x, CENTRED)[1]
-        for which in tl.static_range(len(moments)):
+        for which in tl.static_range(2 + 2 * CENTRED):
             tl.store(out + (row * 4 + which) * chunks + chunk + tl.zeros((1, 1), INDEX), moments[which])
 
 
@@ -155,7 +175,7 @@ def row_factors(
     out: tl.tensor,
     moments: tl.tensor,
     eps: tl.tensor,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     CENTRED: tl.constexpr,
     TILE: tl.constexpr,
@@ -165,12 +185,12 @@ def row_factors(
     squares, dots = tl.load(at, real, 0), tl.load(at + chunks, real, 0)
     if CENTRED:
         means, totals = tl.load(at + 2 * chunks, real, 0), tl.load(at + 3 * chunks, real, 0)
-        mean, total = merge_moments(means, squares, chunk_lengths(row, chunk, shape, TILE), shape[1])
-        merged = (total, tl.sum(dots + (means - mean) * totals, 0), mean, tl.sum(totals, 0))
+        mean, total = merge_moments(means, squares, chunk_lengths(row, chunk, shape, TILE), shape.width)
+        merged = Moments(total, tl.sum(dots + (means - mean) * totals, 0), mean, tl.sum(totals, 0))
     else:
-        merged = (tl.sum(squares, 0), tl.sum(dots, 0))
-    factors = _factors(merged, shape[1], eps)
-    for which in tl.static_range(len(factors)):
+        merged = Moments(tl.sum(squares, 0), tl.sum(dots, 0), 0.0, 0.0)
+    factors = _factors(merged, shape.width, eps)
+    for which in tl.static_range(2 + 2 * CENTRED):
         tl.store(out + row * 4 + which, factors[which])
 
 
@@ -186,7 +206,7 @@ def norm_backward(
     known: tl.tensor,
     eps: tl.tensor,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     CENTRED: tl.constexpr,
     LEAN: tl.constexpr,
@@ -198,13 +218,13 @@ def norm_backward(
     """`known` has the factors of rows that are in several chunks."""
     group, groups, chunk, home, weights = _settle(weight, shape, chunks, COMPUTE, INDEX, TILE)
     zeros = [tl.zeros((TILE.rows, TILE.columns), COMPUTE) for part in home]
-    shares, width = (zeros, zeros), shape[1]
-    for step in tl.range(group, (shape[0] + TILE.rows - 1) // TILE.rows, groups, num_stages=STAGES):
+    shares, width = Shares(zeros, zeros), shape.width
+    for step in tl.range(group, (shape.rows + TILE.rows - 1) // TILE.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
         tile = place(row, chunk, shape, TILE)
         xs, grads = (
-            load(x, strides[0], shape, tile, 0, COMPUTE, ""),
-            load(grad, strides[1], shape, tile, 0, COMPUTE, ""),
+            load(x, strides.x, shape, tile, 0, COMPUTE, ""),
+            load(grad, strides.grad, shape, tile, 0, COMPUTE, ""),
         )
         if known is None:
             if LEAN:
@@ -214,24 +234,22 @@ def norm_backward(
             xs, moments = _moments(xs, products(grads, early), tile, width, x, CENTRED)
             factors = _factors(moments, width, eps)
         else:
-            factors = ()
-            for which in tl.static_range(2 + 2 * CENTRED):
-                factors += (tl.load(known + row * 4 + which),)
+            factors = Factors(*[tl.load(known + row * 4 + which) for which in (0, 1, 2, 3)])
             if CENTRED:
-                xs = less(xs, factors[2], tile)
+                xs = less(xs, factors.mean, tile)
         if LEAN:
             late = _reread(weight, tile, width, COMPUTE, "")
         else:
             late = weights
-        dxs, shares = _gradient(xs, grads, late, factors, shares, tile)
+        dxs, shares = _gradient(xs, grads, late, factors, shares, tile, CENTRED)
         if extra is not None:
-            dxs = sums(dxs, load(extra, strides[2], shape, tile, 0, COMPUTE, ""))
-        store(out, strides[3], shape, tile, dxs, "")
+            dxs = sums(dxs, load(extra, strides.extra, shape, tile, 0, COMPUTE, ""))
+        store(out, strides.out, shape, tile, dxs, "")
 
     if weight_shares is not None:
-        _write_share(weight_shares, shares[0], group, home, width, TILE)
+        _write_share(weight_shares, shares.weight, group, home, width, TILE)
     if bias_shares is not None:
-        _write_share(bias_shares, shares[1], group, home, width, TILE)
+        _write_share(bias_shares, shares.bias, group, home, width, TILE)
 
 
 @triton.jit
@@ -273,12 +291,18 @@ def _budget(width: int, centred: bool) -> Budget:
     return BACKWARD
 
 
+def _stages(device: torch.device, tile_bytes: int) -> int:
+    """So that two programs share a multiprocessor, with room for their sums: 96 KiB of tiles each on an H100."""
+    room = gpu.info(device).max_shared * 3 // 7 // 4096 * 4096
+    return min(STAGES, 1 + room // tile_bytes)
+
+
 def _plan_sweep(
-    device: torch.device, cover: rows.Cover, examples: list[Any], centred: bool
-) -> tuple[Callable[..., None], int]:
+    cover: rows.Cover, share_types: list[torch.dtype | None], x: Tensor, grad: Tensor, extra: Tensor | None,
+    weight: Tensor | None, eps: float, centred: bool,
+) -> tuple[Launch, int]:  # fmt: skip
     """A launch that takes `norm_backward`'s tensors up to the weight, and how many shares it writes."""
-    *tensors, eps = examples
-    height, edges, shape = cover.tile.rows.value, cover.tile.edges.value, cover.fixed["shape"]
+    device, height, edges, shape = x.device, cover.tile.rows.value, cover.tile.edges.value, cover.shape
     period = max(1, 8 // height) if edges else 1  # rows that many apart are aligned alike
     groups = 0
 
@@ -287,26 +311,33 @@ def _plan_sweep(
         groups = min(cover.tiles, max(1, at_once // cover.chunks // period) * period)
         return groups * cover.chunks
 
-    # Deep pipelines of wide float32 rows would not fit in a small GPU's shared memory.
-    stages = min(STAGES, 1 + (96 << 10) // (cover.chunk_bytes * height))
-    lean = cover.chunks == 1 and shape[1] in LEAN_WIDTHS and tensors[6] is not None
-    options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, "STAGES": 1 if lean else stages, **cover.fixed}
-    wide = accumulator(*(each.dtype for each in tensors[3:5])) if cover.chunks > 1 else None
-    sweep = prepare(norm_backward, device, programs, [*tensors, wide, eps], LEAN=lean, **options)
-    count = min(shape[0], groups * height) if edges else groups
+    lean = cover.chunks == 1 and shape.width in LEAN_WIDTHS and weight is not None
+    stages = 1 if lean else _stages(device, cover.chunk_bytes * height)
+    options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, **cover.fixed}
+
+    def pipelined(kernel: Any, examples: list[Any], **own: Any) -> Launch:
+        return with_most_stages(
+            stages, lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, **options, **own)
+        )
+
+    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > 1 else None
+    sweep = pipelined(norm_backward, [x.dtype, *share_types, x, grad, extra, weight, wide, eps], LEAN=lean)
+    count = min(shape.rows, groups * height) if edges else groups
     if wide is None:
         return lambda *tensors: sweep(*tensors, None, eps), count
 
-    summarise = prepare(chunk_moments, device, programs, [wide, *tensors[3:5], tensors[6]], **options)
+    summarise = pipelined(chunk_moments, [wide, x, grad, weight])
     merging: dict[str, Any] = {name: options[name] for name in ("shape", "chunks", "CENTRED", "TILE")}
-    merge = prepare(row_factors, device, shape[0], [wide, wide, eps], warps=1, **merging)
-    new_moments, new_factors = (allocator(device, [shape[0], 4, each], wide) for each in (cover.chunks, 1))
+    merge = prepare(row_factors, device, shape.rows, [wide, wide, eps], warps=1, **merging)
+    new_moments, new_factors = (allocator(device, [shape.rows, 4, each], wide) for each in (cover.chunks, 1))
 
-    def launch(*tensors: Any) -> None:
+    def launch(
+        out: Tensor, weight_shares: Any, bias_shares: Any, x: Tensor, grad: Tensor, extra: Any, weight: Any
+    ) -> None:
         moments, factors = new_moments(), new_factors()
-        summarise(moments, *tensors[3:5], tensors[6])
+        summarise(moments, x, grad, weight)
         merge(factors, moments, eps)
-        sweep(*tensors, factors, eps)
+        sweep(out, weight_shares, bias_shares, x, grad, extra, weight, factors, eps)
 
     return launch, count
 
@@ -324,16 +355,17 @@ def plan_backward(
         return tuple([result for result in results if result is not None]) if any(wanted) else results[0]
 
     def plan(x: Tensor, grad: Tensor, extra: Tensor | None, weight: Tensor | None) -> Callable[..., Any]:
-        operands = [as_rows(x, dims), as_rows(grad, dims), None if extra is None else as_rows(extra, dims)]
+        inputs = {"x": x, "grad": grad, "extra": extra}
+        operands = {name: None if each is None else as_rows(each, dims) for name, each in inputs.items()}
         budget = _budget(shape[-1], centred)
-        cover = rows.cover(shape, len(shape) - 1, [*operands, Operand.new(x.dtype, shape)], budget)
+        cover = rows.cover(shape, len(shape) - 1, {**operands, "out": Operand.new(x.dtype, shape)}, budget)
         share_types = [each and wide for each in wanted]
-        sweep, count = _plan_sweep(device, cover, [x.dtype, *share_types, x, grad, extra, weight, eps], centred)
+        sweep, count = _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred)
         new_weight_shares, new_bias_shares = (
             allocator(device, [count, shape[-1]], wide) if each else type(None) for each in wanted
         )
-        height = min(_SHARE_TILE[0], rows.ceil_power_of_2(count))
-        columns = _SHARE_TILE[0] * _SHARE_TILE[1] // height
+        height = min(_SHARE_ROWS, rows.ceil_power_of_2(count))
+        columns = _SHARE_ELEMENTS // height
         programs = ceil_div(shape[-1], columns) if any(wanted) else 0
         options: dict[str, Any] = {"count": count, "width": shape[-1], "ROWS": height, "COLUMNS": columns}
         add_up = prepare(add_up_shares, device, programs, [*wanted, *share_types], warps=8, **options)

@@ -116,11 +116,12 @@ norm_backward = define_op("norm_backward", _norm_backward, module="gradients", s
 
 @norm_backward.register("triton", dtypes=FLOATS, entry="norm_backward", planned=True)
 def _plan_backward(
-    grad: Tensor, x: Tensor, weight: Vector, extra: Tensor | None, dims: int, eps: float, centred: bool, *wanted: Any
-) -> Callable[..., Any]:
+    grad: Tensor, x: Tensor, weight: Vector, extra: Tensor | None, dims: int, eps: float, centred: bool,
+    weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
+) -> Callable[..., Any]:  # fmt: skip
     from hybrid.ops.norms.backward_kernels import plan_backward
 
-    run = plan_backward(grad, x, weight, extra, dims, eps, centred, (wanted[0], wanted[1]))
+    run = plan_backward(grad, x, weight, extra, dims, eps, centred, (weight_dtype, bias_dtype))
     return lambda grad, x, weight, extra, *options: run(x, grad, extra, weight)
 
 
@@ -133,27 +134,30 @@ def _gradients(
     bias: Any,
     eps: Any,
     centred: bool,
-    wanted: Sequence[bool],
+    by_weight: bool,
+    by_bias: bool = False,
 ) -> tuple[Any, ...]:
-    """By x, the weight and the bias; the last two as `wanted`."""
-    dtypes = weight.dtype if wanted[0] else None, bias.dtype if wanted[1] else None
+    """By x, the weight and the bias; the last two only if asked for."""
+    dtypes = weight.dtype if by_weight else None, bias.dtype if by_bias else None
     found = norm_backward(grad, x, weight, extra, len(_sizes(shape)), _default_eps(eps, x.dtype), centred, *dtypes)
-    if not (wanted[0] or wanted[1]):
+    if not (by_weight or by_bias):
         return found, None, None
-    return found[0], found[1] if wanted[0] else None, found[-1] if wanted[1] else None
+    return found[0], found[1] if by_weight else None, found[-1] if by_bias else None
 
 
 def _rms_backward(
     grad: Tensor, result: None, input: Tensor, shape: Shape, weight: Vector, eps: Any, *, needed: Sequence[bool]
 ) -> Any:
-    dx, dw, _ = _gradients(grad, input, None, shape, weight, None, eps, False, (needed[2], False))
+    _, _, by_weight, _ = needed
+    dx, dw, _ = _gradients(grad, input, None, shape, weight, None, eps, centred=False, by_weight=by_weight)
     return dx, None, dw, None
 
 
 def _add_rms_backward(
     grads: Any, results: Any, x: Any, residual: Any, shape: Shape, weight: Vector, eps: Any, *, needed: Sequence[bool]
 ) -> Any:
-    dx, dw, _ = _gradients(grads[0], results[1], grads[1], shape, weight, None, eps, False, (needed[3], False))
+    (for_normed, for_total), (_, total), (*_, by_weight, _) = grads, results, needed
+    dx, dw, _ = _gradients(for_normed, total, for_total, shape, weight, None, eps, centred=False, by_weight=by_weight)
     return (
         dx if x.dtype == dx.dtype else dx.to(x.dtype),
         dx if residual.dtype == dx.dtype else dx.to(residual.dtype),
@@ -174,7 +178,10 @@ def _layer_backward(
     *,
     needed: Sequence[bool],
 ) -> Any:
-    dx, dw, db = _gradients(grad, input, None, shape, weight, bias, eps, True, needed[2:4])
+    _, _, by_weight, by_bias, _ = needed
+    dx, dw, db = _gradients(
+        grad, input, None, shape, weight, bias, eps, centred=True, by_weight=by_weight, by_bias=by_bias
+    )
     return dx, None, dw, db, None
 
 
@@ -185,9 +192,8 @@ def _check(function: Callable[..., Tensor], input: Tensor, shape: Shape, *rest: 
 
 
 def _supports(input: Tensor, shape: Shape, *rest: Any) -> bool | str:
-    if any(isinstance(vector, Tensor) and vector.dtype not in FLOATS for vector in rest[:-1]) or isinstance(
-        rest[-1], Tensor
-    ):
+    *vectors, eps = rest
+    if any(isinstance(vector, Tensor) and vector.dtype not in FLOATS for vector in vectors) or isinstance(eps, Tensor):
         return "the weights are not of a common float dtype, or eps is a tensor"
     return math.prod(_sizes(shape)) <= WIDEST or f"rows are wider than {WIDEST:,} elements"
 

@@ -12,7 +12,21 @@ from torch import Tensor
 from hybrid.kernels import rows
 from hybrid.kernels.launch import Example, prepare
 from hybrid.kernels.numeric import convert, divide, inverse_root
-from hybrid.kernels.rows import LAST_USE, Budget, load, look, place, post, products, row_sum, store, sums, visit, wait
+from hybrid.kernels.rows import (
+    LAST_USE,
+    Budget,
+    Shape,
+    load,
+    look,
+    place,
+    post,
+    products,
+    row_sum,
+    store,
+    sums,
+    visit,
+    wait,
+)
 from hybrid.runtime.strides import Operand, allocator, ceil_div, walk
 
 FORWARD = Budget(parts=4, widest=32768, chunk=4096, chunk_parts=4)
@@ -21,13 +35,11 @@ _SHIFT_BLOCK = 1024
 
 
 @triton.jit
-def per_column(
-    vector: tl.tensor, tile: tl.tuple, shape: tl.tuple, COMPUTE: tl.constexpr, TILE: tl.constexpr
-) -> tl.tuple:
+def per_column(vector: tl.tensor, tile: tl.tuple, shape: Shape, COMPUTE: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     if TILE.edges:
-        values = [convert(tl.load(vector + part[3][0] + part[3][2], part[2], 0), COMPUTE) for part in tile]
+        values = [convert(tl.load(vector + part.start_column + part.lane, part.exists, 0), COMPUTE) for part in tile]
     else:
-        values = [convert(tl.load(vector + part[1], part[1] < shape[1], 0), COMPUTE) for part in tile]
+        values = [convert(tl.load(vector + part.column, part.column < shape.width, 0), COMPUTE) for part in tile]
     return values
 
 
@@ -55,14 +67,13 @@ def shift_copies(
 
 @triton.jit
 def _from_copies(
-    vector: tl.tensor, tile: tl.tuple, shape: tl.tuple, COMPUTE: tl.constexpr, TILE: tl.constexpr
+    vector: tl.tensor, tile: tl.tuple, shape: Shape, COMPUTE: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     if TILE.edges:
-        pitch, values = (shape[1] // 8 + 2) * 8, ()
+        pitch, values = (shape.width // 8 + 2) * 8, ()
         for part in tl.static_range(len(tile)):
-            terms = tile[part][3]
-            at = terms[4] + 8 + terms[2]
-            values += (convert(tl.load(vector + terms[3] * pitch + at, at < pitch, 0), COMPUTE),)
+            at = tile[part].first + 8 + tile[part].lane
+            values += (convert(tl.load(vector + tile[part].head * pitch + at, at < pitch, 0), COMPUTE),)
     else:
         values = per_column(vector, tile, shape, COMPUTE, TILE)
     return values
@@ -73,17 +84,17 @@ def less(xs: tl.tuple, mean: tl.tensor, tile: tl.tuple) -> tl.tuple:
     """The deviations from `mean`, and 0 outside the row."""
     found = ()
     for part in tl.static_range(len(tile)):
-        found += (tl.where(tile[part][2], xs[part] - mean, 0),)
+        found += (tl.where(tile[part].exists, xs[part] - mean, 0),)
     return found
 
 
 @triton.jit
-def chunk_lengths(row: tl.tensor, chunk: tl.tensor, shape: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+def chunk_lengths(row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.constexpr) -> tl.tensor:
     """How many elements these chunks of a row hold. The first has the edges."""
-    width, size = shape[1], TILE.parts * TILE.columns
+    width, size = shape.width, TILE.parts * TILE.columns
     middle = width
     if TILE.edges:
-        middle = (width - (-(row * shape[3]) & 7)) // 8 * 8
+        middle = (width - (-(row * shape.pitch) & 7)) // 8 * 8
     return tl.minimum(tl.maximum(middle - chunk * size, 0), size) + tl.where(chunk == 0, width - middle, 0)
 
 
@@ -115,13 +126,20 @@ def inverse_deviation(squares: tl.tensor, width: int, eps: tl.tensor) -> tl.tens
 
 @triton.jit
 def _summed(
-    inputs: tl.tuple, strides: tl.tuple, shape: tl.tuple, tile: tl.tuple, COMPUTE: tl.constexpr, EVICT: tl.constexpr
+    x: tl.tensor,
+    residual: tl.tensor,
+    total: tl.tensor,
+    strides: tl.tuple,
+    shape: Shape,
+    tile: tl.tuple,
+    COMPUTE: tl.constexpr,
+    EVICT: tl.constexpr,
 ) -> tl.tuple:
     """x, or x + residual, rounded as it is stored."""
-    xs = load(inputs[0], strides[0], shape, tile, 0, COMPUTE, EVICT)
-    if len(inputs) > 1:
-        xs = sums(xs, load(inputs[1], strides[1], shape, tile, 0, COMPUTE, EVICT))
-        xs = [convert(convert(value, inputs[2].dtype.element_ty), COMPUTE) for value in xs]
+    xs = load(x, strides.x, shape, tile, 0, COMPUTE, EVICT)
+    if residual is not None:
+        xs = sums(xs, load(residual, strides.residual, shape, tile, 0, COMPUTE, EVICT))
+        xs = [convert(convert(value, total.dtype.element_ty), COMPUTE) for value in xs]
     return xs
 
 
@@ -132,7 +150,7 @@ def _scaled(
     weight: tl.tensor,
     bias: tl.tensor,
     tile: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     TILE: tl.constexpr,
 ) -> tl.tuple:
     ys = [x * scale for x in xs]
@@ -154,7 +172,7 @@ def norm_forward(
     bias: tl.tensor,
     eps: tl.tensor,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     lag: int,
     CENTRED: tl.constexpr,
@@ -162,24 +180,20 @@ def norm_forward(
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    if residual is None:
-        inputs = (x,)
-    else:
-        inputs = (x, residual, total)
     if board is None:
         tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
-        xs = _summed(inputs, strides, shape, tile, COMPUTE, "")
+        xs = _summed(x, residual, total, strides, shape, tile, COMPUTE, "")
         if total is not None:
-            store(total, strides[2], shape, tile, xs, "")
+            store(total, strides.out, shape, tile, xs, "")
         if CENTRED:
-            xs = centre(xs, tile, shape[1], x)[0]
-        scale = inverse_deviation(row_sum(products(xs, xs)), shape[1], eps)
-        store(out, strides[2], shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), "")
+            xs = centre(xs, tile, shape.width, x)[0]
+        scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
+        store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
         tile = place(row, chunk, shape, TILE)
         if first:
-            ahead = _summed(inputs, strides, shape, tile, COMPUTE, "")
+            ahead = _summed(x, residual, total, strides, shape, tile, COMPUTE, "")
             if CENTRED:
                 ahead, own_mean = centre(ahead, tile, chunk_lengths(row, chunk, shape, TILE), x)
                 post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)), own_mean))
@@ -187,18 +201,19 @@ def norm_forward(
                 post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)),))
         else:
             words = look(board, row, chunks, 1 + CENTRED, TILE)
-            xs = _summed(inputs, strides, shape, tile, COMPUTE, LAST_USE)
+            xs = _summed(x, residual, total, strides, shape, tile, COMPUTE, LAST_USE)
             posted = wait(words, board, row, chunks, COMPUTE, TILE)
             if total is not None:
-                store(total, strides[2], shape, tile, xs, LAST_USE)
+                store(total, strides.out, shape, tile, xs, LAST_USE)
             if CENTRED:
                 counts = chunk_lengths(row, tl.arange(0, TILE.chunks), shape, TILE)
-                mean, squares = merge_moments(posted[1], posted[0], counts, shape[1])
+                chunk_squares, chunk_means = posted
+                mean, squares = merge_moments(chunk_means, chunk_squares, counts, shape.width)
                 xs = [value - mean for value in xs]
             else:
                 squares = tl.sum(posted[0], 0)
-            scale = inverse_deviation(squares, shape[1], eps)
-            store(out, strides[2], shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), LAST_USE)
+            scale = inverse_deviation(squares, shape.width, eps)
+            store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), LAST_USE)
 
 
 def as_rows(tensor: Tensor, dims: int) -> Operand | None:
@@ -258,7 +273,11 @@ def plan_forward(
     allocate, shape, eps = allocator(x.device, x.shape, dtype), row_shape(x, dims), float(eps)
 
     def plan(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Callable[..., Any]:
-        operands = [as_rows(x, dims), None if residual is None else as_rows(residual, dims), Operand.new(dtype, shape)]
+        operands = {
+            "x": as_rows(x, dims),
+            "residual": None if residual is None else as_rows(residual, dims),
+            "out": Operand.new(dtype, shape),
+        }
         cover = rows.cover(shape, len(shape) - 1, operands, WIDE if shape[-1] > 4096 else FORWARD)
         copy = _plan_copies(weight, bias, shape[-1]) if cover.tile.edges.value else None
         vectors = [each.dtype if copy and each is not None else each for each in (weight, bias)]

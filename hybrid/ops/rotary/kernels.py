@@ -1,7 +1,7 @@
 """Rotary position embedding of q and k in one launch, in whatever layout they have."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -9,27 +9,37 @@ import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels.launch import prepare
-from hybrid.kernels.numeric import compute_type, convert, index_type, offsets, store
+from hybrid.kernels.numeric import Steps, compute_type, convert, index_type, offsets, store
 from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2, fastest_first, walk
 
-TILE = (2048, 4)  # (pairs a program, warps)
+PAIRS = 2048  # a program
+WARPS = 4
+
+
+class Operands(NamedTuple):
+    """The pointers of q's or k's rotation, or their Steps."""
+
+    out: Any
+    x: Any
+    cos: Any
+    sin: Any
 
 
 @triton.jit
-def _halves(base: tl.tensor, strides: tl.tuple, place: tl.tuple) -> tl.tuple:
+def _halves(base: tl.tensor, strides: Steps, place: tl.tuple) -> tl.tuple:
     row, column, sizes, half = place
-    first = base + offsets(row, sizes, strides[1])[:, None] + (column * strides[0])[None, :]
-    return first, first + half * strides[0]
+    first = base + offsets(row, sizes, strides.rows)[:, None] + (column * strides.column)[None, :]
+    return first, first + half * strides.column
 
 
 @triton.jit
-def _load(base: tl.tensor, strides: tl.tuple, place: tl.tuple, mask: tl.tensor, COMPUTE: tl.constexpr) -> tl.tuple:
+def _load(base: tl.tensor, strides: Steps, place: tl.tuple, mask: tl.tensor, COMPUTE: tl.constexpr) -> tl.tuple:
     return [convert(tl.load(at, mask), COMPUTE) for at in _halves(base, strides, place)]
 
 
 @triton.jit
 def _rotate(
-    tensors: tl.tuple,
+    tensors: Operands,
     layout: tl.tuple,
     tile: tl.tensor,
     half: int,
@@ -42,10 +52,10 @@ def _rotate(
     across = (half + COLUMNS - 1) // COLUMNS
     row, column = tile // across * ROWS + tl.arange(0, ROWS), tile % across * COLUMNS + tl.arange(0, COLUMNS)
     place, mask = (row, column, sizes, half), (row < rows)[:, None] & (column < half)[None, :]
-    x1, x2 = _load(tensors[1], strides[1], place, mask, COMPUTE)
-    cos1, cos2 = _load(tensors[2], strides[2], place, mask, COMPUTE)
-    sin1, sin2 = _load(tensors[3], strides[3], place, mask, COMPUTE)
-    first, second = _halves(tensors[0], strides[0], place)
+    x1, x2 = _load(tensors.x, strides.x, place, mask, COMPUTE)
+    cos1, cos2 = _load(tensors.cos, strides.cos, place, mask, COMPUTE)
+    sin1, sin2 = _load(tensors.sin, strides.sin, place, mask, COMPUTE)
+    first, second = _halves(tensors.out, strides.out, place)
     if INVERSE:
         store(first, x1 * cos1 + x2 * sin2, mask)
         store(second, x2 * cos2 - x1 * sin1, mask)
@@ -74,9 +84,9 @@ def rope(
 ) -> None:
     program = tl.program_id(0).to(INDEX)
     if program < q_tiles:
-        _rotate((q_out, q, cos, sin), q_layout, program, HALF, INVERSE, COMPUTE, ROWS, COLUMNS)
+        _rotate(Operands(q_out, q, cos, sin), q_layout, program, HALF, INVERSE, COMPUTE, ROWS, COLUMNS)
     else:
-        _rotate((k_out, k, cos, sin), k_layout, program - q_tiles, HALF, INVERSE, COMPUTE, ROWS, COLUMNS)
+        _rotate(Operands(k_out, k, cos, sin), k_layout, program - q_tiles, HALF, INVERSE, COMPUTE, ROWS, COLUMNS)
 
 
 def plan(
@@ -84,15 +94,14 @@ def plan(
 ) -> Callable[..., Any]:
     """The results are laid out like `outputs`."""
     half = q.shape[-1] // 2
-    columns = min(ceil_power_of_2(half), TILE[0])
-    height = TILE[0] // columns
+    columns = min(ceil_power_of_2(half), PAIRS)
+    height = PAIRS // columns
     layouts, tiles, index = [], [], tl.int32
     for x, out in zip((q, k), outputs, strict=True):
         strides = [out.stride(), x.stride(), *(angle.unsqueeze(-3).expand(x.shape).stride() for angle in (cos, sin))]
         rows = walk(x.shape, strides, fastest_first(out.stride(), range(3)))
-        layouts.append(
-            (rows.length, rows.divisors, tuple(zip((each[3] for each in strides), rows.strides, strict=True)))
-        )
+        steps = Operands(*map(Steps, (each[-1] for each in strides), rows.strides))
+        layouts.append((rows.length, rows.divisors, steps))
         tiles.append(ceil_div(rows.length, height) * ceil_div(half, columns))
         index = tl.int64 if index_type(x.shape, strides) == tl.int64 else index
     dtypes: list[torch.dtype] = [out.dtype for out in outputs]
@@ -101,7 +110,7 @@ def plan(
         q.device,
         sum(tiles),
         [*dtypes, q, k, cos, sin],
-        warps=TILE[1],
+        warps=WARPS,
         q_layout=layouts[0],
         k_layout=layouts[1],
         q_tiles=tiles[0],

@@ -13,6 +13,7 @@ from hybrid.kernels.numeric import INF, compute_type, divide, exp
 from hybrid.kernels.rows import (
     LAST_USE,
     Budget,
+    Shape,
     load,
     look,
     place,
@@ -55,7 +56,7 @@ def softmax_forward(
     out: tl.tensor,
     source: tl.tensor,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     lag: int,
     LOG: tl.constexpr,
@@ -66,24 +67,26 @@ def softmax_forward(
     PRECISE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth > 16
     if board is None:
         tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
-        xs = load(source, strides[0], shape, tile, -INF, COMPUTE, "")
+        xs = load(source, strides.source, shape, tile, -INF, COMPUTE, "")
         powers, peak, total = _exponentials(xs, PRECISE)
-        store(out, strides[1], shape, tile, _normalised(xs, powers, peak, total, LOG), "")
+        store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
         tile = place(row, chunk, shape, TILE)
         if first:
-            found = _exponentials(load(source, strides[0], shape, tile, -INF, COMPUTE, ""), PRECISE)
-            post(board, row, chunk, chunks, (found[1], found[2]))
+            _powers, own_peak, own_total = _exponentials(
+                load(source, strides.source, shape, tile, -INF, COMPUTE, ""), PRECISE
+            )
+            post(board, row, chunk, chunks, (own_peak, own_total))
         else:
             words = look(board, row, chunks, 2, TILE)
-            xs = load(source, strides[0], shape, tile, -INF, COMPUTE, LAST_USE)
+            xs = load(source, strides.source, shape, tile, -INF, COMPUTE, LAST_USE)
             peaks, totals = wait(words, board, row, chunks, COMPUTE, TILE)
             peaks = tl.where(tl.arange(0, TILE.chunks) < chunks, peaks, -INF)
             peak = tl.max(peaks, 0)
             total = tl.sum(totals * exp(peaks - peak, True), 0)
             powers = [exp(x - peak, PRECISE) for x in xs]
-            store(out, strides[1], shape, tile, _normalised(xs, powers, peak, total, LOG), LAST_USE)
+            store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG), LAST_USE)
 
 
 @triton.jit
@@ -111,7 +114,7 @@ def softmax_backward(
     grads: tl.tensor,
     results: tl.tensor,
     strides: tl.tuple,
-    shape: tl.tuple,
+    shape: Shape,
     chunks: int,
     lag: int,
     LOG: tl.constexpr,
@@ -122,22 +125,22 @@ def softmax_backward(
     PRECISE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth > 16
     if board is None:
         tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
-        ys = load(results, strides[0], shape, tile, 0, COMPUTE, "")
-        gs = load(grads, strides[1], shape, tile, 0, COMPUTE, "")
-        store(out, strides[2], shape, tile, _gradients(gs, ys, _dot(gs, ys, LOG), LOG, PRECISE), "")
+        ys = load(results, strides.results, shape, tile, 0, COMPUTE, "")
+        gs = load(grads, strides.grads, shape, tile, 0, COMPUTE, "")
+        store(out, strides.out, shape, tile, _gradients(gs, ys, _dot(gs, ys, LOG), LOG, PRECISE), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
         tile = place(row, chunk, shape, TILE)
         if first:
-            ys = load(results, strides[0], shape, tile, 0, COMPUTE, "")
-            gs = load(grads, strides[1], shape, tile, 0, COMPUTE, "")
+            ys = load(results, strides.results, shape, tile, 0, COMPUTE, "")
+            gs = load(grads, strides.grads, shape, tile, 0, COMPUTE, "")
             post(board, row, chunk, chunks, (_dot(gs, ys, LOG),))
         else:
             words = look(board, row, chunks, 1, TILE)
-            ys = load(results, strides[0], shape, tile, 0, COMPUTE, LAST_USE)
-            gs = load(grads, strides[1], shape, tile, 0, COMPUTE, LAST_USE)
+            ys = load(results, strides.results, shape, tile, 0, COMPUTE, LAST_USE)
+            gs = load(grads, strides.grads, shape, tile, 0, COMPUTE, LAST_USE)
             dot = tl.sum(wait(words, board, row, chunks, COMPUTE, TILE)[0], 0)
-            store(out, strides[2], shape, tile, _gradients(gs, ys, dot, LOG, PRECISE), LAST_USE)
+            store(out, strides.out, shape, tile, _gradients(gs, ys, dot, LOG, PRECISE), LAST_USE)
 
 
 @triton.jit
@@ -181,7 +184,7 @@ def plan_forward(x: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Callable
     if not x.numel():
         return lambda x, *options: allocate()
     source, target = Operand.of(x), Operand.new(dtype, x.shape)
-    cover = rows.cover(x.shape, dim, [source, target], FORWARD)
+    cover = rows.cover(x.shape, dim, {"source": source, "out": target}, FORWARD)
     if not rows.can_visit(cover):
         return _plan_forward_in_passes(x, dim, target, log)
     launch = rows.prepare_visits(softmax_forward, x.device, cover, [dtype, x], statistics=2, LOG=log)
@@ -216,7 +219,7 @@ def plan_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bo
     if not y.numel():
         return lambda grad, y, *options: allocate()
     target = Operand.new(dtype, y.shape)
-    cover = rows.cover(y.shape, dim, [Operand.of(y), Operand.of(grad), target], BACKWARD)
+    cover = rows.cover(y.shape, dim, {"results": Operand.of(y), "grads": Operand.of(grad), "out": target}, BACKWARD)
     if not rows.can_visit(cover):
         return _plan_backward_in_passes(grad, y, dim, target, log)
     launch = rows.prepare_visits(softmax_backward, y.device, cover, [dtype, grad, y], statistics=1, LOG=log)
