@@ -3,7 +3,10 @@
 The floor is 7 passes over the parameters' bytes at the copy rate, and 8 with clipping.
 """
 
-from collections.abc import Iterator
+import random
+import statistics
+import time
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -18,6 +21,7 @@ MODELS = {
     "1.2B bfloat16, as in a Llama": (torch.bfloat16, [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]),
     "300 small float32": (torch.float32, [(1024,)] * 300),
 }
+STEPS = 100
 OPTIONS = {"lr": 0.1, "eps": 1e-5}  # the step is large, and changes with the clipping, so the check sees both
 
 
@@ -63,9 +67,71 @@ def measure(model: str, ceiling: float) -> Iterator[dict]:
         }
 
 
+Gradients = list[torch.Tensor | None]
+
+
+def random_subsets() -> tuple[list[torch.Tensor], list[Gradients]]:
+    params = [torch.randn(1024, device="cuda") for _ in range(1000)]
+    grads, chance = [torch.randn_like(param) for param in params], random.Random(0)
+    return params, [[grad if chance.random() < 0.7 else None for grad in grads] for _ in range(STEPS)]
+
+
+def lora_views() -> tuple[list[torch.Tensor], list[Gradients]]:
+    params = [torch.randn(shape, device="cuda") for shape in [(16, 1024), (1024, 16)] * 196]
+    buffers = [torch.randn(len(params), 16 * 1024, device="cuda") for _ in range(2)] * (STEPS // 2)
+    return params, [[row.view_as(param) for row, param in zip(each, params, strict=True)] for each in buffers]
+
+
+CHANGING = {
+    "1,000 float32, a random 70% with gradients": random_subsets,
+    "392 float32 of LoRA, gradients in a buffer that moves": lora_views,
+}
+
+
+def step_ms(step: Callable[[], object], params: list[torch.Tensor], gradients: list[Gradients]) -> float:
+    """The median wall time of a step, without that of setting its gradients."""
+    times = []
+    for grads in gradients:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        times.append((time.perf_counter() - start) * 1e3)
+    return statistics.median(times)
+
+
+def measure_changing(case: str, limit: float | None) -> dict:
+    params, gradients = CHANGING[case]()
+    twins = [param.clone() for param in params]
+    ours, theirs = AdamW(params, max_grad_norm=limit), torch.optim.AdamW(twins, fused=True)
+
+    def torch_step() -> None:
+        if limit:
+            torch.nn.utils.clip_grad_norm_(twins, limit)
+        theirs.step()
+
+    ms, torch_ms = step_ms(ours.step, params, gradients), step_ms(torch_step, twins, gradients)
+    if not limit:  # torch's clipping rewrites the gradients, which later steps use again
+        torch.testing.assert_close(params, twins, rtol=1e-4, atol=1e-4)
+    clipping = "yes" if limit else "no"
+    return {
+        "parameters": case,
+        "clipping": clipping,
+        "wall ms": ms,
+        "torch wall ms": torch_ms,
+        "speed-up": torch_ms / ms,
+    }
+
+
 def run() -> list[Table]:
     ceiling = copy_rate()
     with hybrid.use("triton"):
         rows = [row for model in MODELS for row in measure(model, ceiling)]
+        changing = [measure_changing(case, limit) for case in CHANGING for limit in (None, 1.0)]
     note = f"The copy rate is {ceiling:,.0f} GB/s. The small model's wall time is the host's cost of a step."
-    return [Table("AdamW, by the Triton kernels `adamw` and `sum_squares`", rows, note)]
+    return [
+        Table("AdamW, by the Triton kernels `adamw` and `sum_squares`", rows, note),
+        Table("With other gradients at each step", changing, f"The median of {STEPS} steps, each waited for."),
+    ]

@@ -3,7 +3,9 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import compress, repeat
 from numbers import Real
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -11,27 +13,26 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from hybrid.optim import shards
-from hybrid.optim.ops import adamw_, global_norm
-from hybrid.optim.repeated_call import RepeatedCall
+from hybrid.optim.ops import Lists
+from hybrid.optim.reference import Scratch
+from hybrid.optim.repeated_call import Norm, Update
+from hybrid.optim.roster import Roster, Selection
+from hybrid.optim.shards import Sharding
 from hybrid.runtime import private
 from hybrid.runtime.devices import is_capturing
+from hybrid.runtime.tensors import PLAIN_TENSORS
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-
-
-class _Kind(NamedTuple):
-    """What the parameters of one launch have in common."""
-
-    group: int
-    device: torch.device
-    dtype: torch.dtype
-    grad_dtype: torch.dtype
-    sharding: shards.Sharding | None = None  # of DTensors
+States = dict[Tensor, dict[str, Tensor]]
 
 
 class _Batch(NamedTuple):
-    params: list[Tensor]
-    grads: list[Tensor]  # of DTensors, this rank's shards
+    """The parameters of one launch."""
+
+    group: int
+    sharding: Sharding | None  # of DTensors
+    selection: Selection
+    lists: Lists  # of DTensors, this rank's shards
 
 
 class AdamW(torch.optim.AdamW):
@@ -40,8 +41,6 @@ class AdamW(torch.optim.AdamW):
     `grad_norm` is then the last step's norm, unscaled and before clipping, on the device. The gradients themselves
     are only read. `foreach`, `fused` and `capturable` change nothing here; they travel in the state dict.
     """
-
-    _step_supports_amp_scaling = True  # GradScaler then sets `grad_scale` and `found_inf` instead of syncing
 
     def __init__(
         self,
@@ -61,7 +60,7 @@ class AdamW(torch.optim.AdamW):
     ) -> None:
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
-        self._forget_plans()
+        self._start_afresh()
         if fused is None and not foreach and not differentiable:
             fused = True  # torch takes its mode from a state dict, and this one keeps step counts where we do
         modes: dict[str, Any] = {"foreach": foreach, "capturable": capturable, "differentiable": differentiable}
@@ -86,6 +85,7 @@ class AdamW(torch.optim.AdamW):
             raise ValueError("max_grad_norm covers all groups; pass it to AdamW, not in a parameter group")
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group")
+        _check_decay(group)
         self.param_groups.append(group)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -94,14 +94,17 @@ class AdamW(torch.optim.AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too. torch's unfused AdamW keeps its step counts on the host."""
         super().__setstate__(state)
-        self._forget_plans()
+        self._start_afresh()
         for param, values in self.state.items():
             if isinstance(param, Tensor) and "step" in values:
                 values["step"] = values["step"].to(param.device, torch.float32)
 
-    def _forget_plans(self) -> None:
-        self._updates: dict[_Kind, RepeatedCall] = defaultdict(lambda: RepeatedCall(adamw_))
-        self._norms: dict[Any, RepeatedCall] = defaultdict(lambda: RepeatedCall(global_norm))
+    def _start_afresh(self) -> None:
+        """Sets all that is not pickled."""
+        self._rosters: dict[Any, Roster] = defaultdict(Roster)
+        self._updates: dict[Any, Update] = defaultdict(Update)
+        self._norms: dict[Any, Norm] = defaultdict(Norm)
+        private.take_over_unscaling(self)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Updates each parameter that has a gradient, and returns what `closure` does."""
@@ -109,79 +112,112 @@ class AdamW(torch.optim.AdamW):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update()
+        try:
+            self._update()
+        except BaseException:
+            # GradScaler removes these only after a step that returns, and would multiply its next scale by this one.
+            if vars(self).pop("found_inf", None) is not None:
+                vars(self).pop("grad_scale", None)
+            raise
         return loss
 
     # Tracing could not shorten these few launches, and would start again with each new learning rate.
     @private.outside_compiled_code
     @torch.no_grad()
     def _update(self) -> None:
-        batches = self._batches()
+        """Checks and allocates for all groups before it writes to any, so that an error changes nothing."""
+        new_states: States = {}
+        sharded: list[Tensor] = []
+        batches = [
+            batch for index in range(len(self.param_groups)) for batch in self._batches(index, new_states, sharded)
+        ]
         scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         norm = None if self.max_grad_norm is None else self._norm(batches, scale)
-        if found_inf is not None and (spread := dict.fromkeys(kind.sharding for kind in batches if kind.sharding)):
-            found_inf = shards.found_anywhere(found_inf, spread)
+        if found_inf is not None and sharded:
+            found_inf = shards.found_anywhere(
+                found_inf, dict.fromkeys(each.sharding for each in batches if each.sharding)
+            )
         # An infinite limit only measures. Over a norm that has overflowed, it would scale every gradient by NaN.
         clipped, limit = (None, None) if self.max_grad_norm == math.inf else (norm, self.max_grad_norm)
-        calls = []
-        for kind, batch in batches.items():
-            group, device = self.param_groups[kind.group], kind.device
+        updates, scratch = [], Scratch()
+        for index, sharding, selection, lists in batches:
+            group, device = self.param_groups[index], selection.kind.param.device
             numbers = (group["lr"], *group["betas"], group["eps"], group["weight_decay"])
             settings = *(_setting(number, device) for number in numbers), bool(group["maximize"])
             scaling = _on(device, clipped), limit, _on(device, scale), _on(device, found_inf)
-            params, (*moments, steps) = batch.params, self._state_lists(batch.params, group["amsgrad"])
-            if kind.sharding:
-                moments = [shards.local_moments(params, each) for each in moments]
-                params = [shards.local(param) for param in params]
-            calls.append((kind, (params, batch.grads, *moments, steps, *settings, *scaling)))
-        for kind, args in calls:  # apart from the above, so that a refusal leaves no group updated
-            self._updates[kind](*args)
-            if kind.sharding:  # a DTensor counts its versions apart from its shard
-                private.increment_versions(batches[kind].params)
+            call = self._updates[index, sharding, selection.kind]
+            updates.append(call.stage(selection, lists, (*settings, *scaling), scratch))
+
+        for param, state in new_states.items():
+            self.state[param].update(state)
+        for update in updates:
+            update()
+        if sharded:  # a DTensor counts its versions apart from its shard
+            private.increment_versions(sharded)
         self.grad_norm = norm
 
-    def _batches(self) -> dict[_Kind, _Batch]:
-        batches: dict[Any, _Batch] = defaultdict(lambda: _Batch([], []))
-        for index, group in enumerate(self.param_groups):
-            for param in group["params"]:
-                if (grad := param.grad) is not None:
-                    if grad.layout is not torch.strided:
-                        raise RuntimeError("AdamW does not support sparse gradients; consider torch.optim.SparseAdam")
-                    sharding = None
-                    if type(param) is not torch.nn.Parameter and shards.is_dtensor(param):
-                        sharding, grad = shards.sharding_of(param), shards.local_gradient(param)
-                    params, grads = batches[index, param.device, param.dtype, grad.dtype, sharding]
-                    params.append(param)
-                    grads.append(grad)
-        return {_Kind(*kind): batch for kind, batch in batches.items()}
+    def _batches(self, index: int, new_states: States, sharded: list[Tensor]) -> list[_Batch]:
+        """Adds to `new_states` and `sharded`. It maps builtins, since the host's time for each parameter counts."""
+        group = self.param_groups[index]
+        _check_decay(group)
+        grads = list(map(attrgetter("grad"), group["params"]))
+        present = list(map(is_not, grads, repeat(None)))
+        if not (params := list(compress(group["params"], present))):
+            return []
+        amsgrad = bool(group["amsgrad"])
+        lists = self._lists(params, list(compress(grads, present)), amsgrad, new_states)
+        plain = set(map(type, params)).issubset(PLAIN_TENSORS)
+        batches = []
+        for sharding, given in [(None, lists)] if plain else shards.by_sharding(lists):
+            keys = list(map(id, given.params))
+            if sharding:
+                sharded += given.params
+            split = self._rosters[index, sharding, amsgrad].split(
+                keys, shards.local_lists(given) if sharding else given
+            )
+            batches += [_Batch(index, sharding, *each) for each in split]
+        return batches
 
-    def _norm(self, batches: dict[_Kind, _Batch], scale: Tensor | None) -> Tensor:
-        alike: dict[tuple[torch.device, torch.dtype, shards.Sharding | None], list[Tensor]] = defaultdict(list)
-        for kind, batch in batches.items():
-            alike[kind.device, kind.grad_dtype, kind.sharding] += batch.grads
-        norms = [self._norms[key](grads, _on(key[0], scale)) for key, grads in alike.items()]
-        if not norms:
+    def _lists(self, params: list[Tensor], grads: list[Tensor], amsgrad: bool, new_states: States) -> Lists:
+        states: list[Any] = list(map(self.state.get, params))
+        if not all(states):
+            for at, param in enumerate(params):
+                if not states[at]:
+                    states[at] = new_states[param] = _new_state(param, amsgrad)
+        means, squares, steps = (list(map(itemgetter(name), states)) for name in ("exp_avg", "exp_avg_sq", "step"))
+        maxima = list(map(itemgetter("max_exp_avg_sq"), states)) if amsgrad else None
+        return Lists(params, grads, means, squares, maxima, steps)
+
+    def _norm(self, batches: list[_Batch], scale: Tensor | None) -> Tensor:
+        alike = defaultdict(list)
+        for batch in batches:
+            alike[batch.selection.kind.grad, batch.sharding].append((batch.selection, batch.lists))
+        parts = [
+            (sharding, self._norms[grad, sharding](each, _on(grad.device, scale)))
+            for (grad, sharding), each in alike.items()
+        ]
+        if any(sharding for sharding, _ in parts):
+            return shards.joint_norm(parts)
+        if not (norms := [norm for _, norm in parts]):
             devices = (param.device for group in self.param_groups for param in group["params"])
             return torch.zeros((), dtype=torch.float32, device=next(devices, None))
-        if any(key[2] for key in alike):
-            return shards.joint_norm([(key[2], norm) for key, norm in zip(alike, norms, strict=True)])
         if len(norms) == 1:
             return norms[0]
         return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
 
-    def _state_lists(self, params: list[Tensor], amsgrad: bool) -> list[list[Tensor] | None]:
-        """The moments and the step counts, as `adamw_` takes them."""
-        states = [self.state[param] for param in params]
-        names = _MOMENTS if amsgrad else _MOMENTS[:2]
-        if not all(states):
-            if is_capturing(params[0].device):
-                raise RuntimeError("take one step before capturing a CUDA graph: each replay would zero AdamW's state")
-            for param, state in zip(params, states, strict=True):
-                if not state:
-                    state["step"] = torch.zeros((), dtype=torch.float32, device=param.device)
-                    state.update({name: torch.zeros_like(param) for name in names})
-        wanted = (*names, "step")
-        return [[state[name] for state in states] if name in wanted else None for name in (*_MOMENTS, "step")]
+
+def _check_decay(group: dict[str, Any]) -> None:
+    if not group.get("decoupled_weight_decay", True) and (
+        isinstance(group["weight_decay"], Tensor) or group["weight_decay"]
+    ):
+        raise ValueError("decoupled_weight_decay=False is not supported with a weight_decay; use torch.optim.Adam")
+
+
+def _new_state(param: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+    if is_capturing(param.device):
+        raise RuntimeError("take one step before capturing a CUDA graph: each replay would zero AdamW's state")
+    step = torch.zeros((), dtype=torch.float32, device=param.device)
+    return {"step": step} | {name: torch.zeros_like(param) for name in (_MOMENTS if amsgrad else _MOMENTS[:2])}
 
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:

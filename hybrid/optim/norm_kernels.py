@@ -1,6 +1,6 @@
 """The joint 2-norm of many tensors: a sum of squares for each tile, then their total in a fixed order."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import triton
 import triton.language as tl
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from hybrid.kernels.launch import prepare
 from hybrid.kernels.numeric import convert, store
-from hybrid.optim.table_kernels import Table, address, dense_strides, element_type, lies_as, locate, pointer, restrided
+from hybrid.optim.layouts import dense_strides, lies_as, restrided
+from hybrid.optim.table_kernels import Table, address, element_type, locate, pointer
 from hybrid.runtime.strides import accumulator, allocator
 
 WARPS = 8
@@ -56,11 +57,12 @@ def root_of_total(sums: tl.tensor, norm: tl.tensor, count: tl.tensor, TILE: tl.c
     store(norm, tl.sqrt(tl.sum(totals)), None)
 
 
-def plan_norm(grads: list[Tensor], grad_scale: Tensor | None) -> Callable[..., Tensor]:
+def plan_norm(grads: list[Tensor], grad_scale: Tensor | None, irregular: Iterable[int]) -> Callable[..., Tensor]:
+    """Only the gradients at the `irregular` positions may have gaps or overlaps."""
     device, wide = grads[0].device, accumulator(grads[0].dtype)
     tile = 32 * WARPS * VECTORS * 16 // grads[0].itemsize
     table = Table(grads, tile)
-    scattered = {at: strides for at, grad in enumerate(grads) if not lies_as(grad, strides := dense_strides(grad))}
+    scattered = {at: strides for at in irregular if not lies_as(grads[at], strides := dense_strides(grads[at]))}
     fixed = {"count": len(grads), "DTYPE": element_type(grads[0]), "TILE": tile}
     add_tiles = prepare(sum_squares, device, table.tiles, [Table.DTYPE, wide, grad_scale], warps=WARPS, **fixed)
     fixed = {"count": table.tiles, "TILE": TOTAL_BYTES // wide.itemsize}

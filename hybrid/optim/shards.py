@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, distributed
 
+from hybrid.optim.ops import Lists
+
 
 class Sharding(NamedTuple):
     """Ranks along `dims` of the mesh hold different elements. Along its other dimensions they hold copies."""
@@ -42,9 +44,7 @@ def local_gradient(param: Any) -> Tensor:
     return local(grad if grad.placements == param.placements else grad.redistribute(placements=param.placements))
 
 
-def local_moments(params: list[Any], moments: list[Any] | None) -> list[Tensor] | None:
-    if moments is None:
-        return None
+def local_moments(params: list[Any], moments: list[Any]) -> list[Tensor]:
     for param, moment in zip(params, moments, strict=True):
         if not is_dtensor(moment) or (moment.device_mesh, moment.placements) != (param.device_mesh, param.placements):
             raise ValueError(
@@ -52,6 +52,27 @@ def local_moments(params: list[Any], moments: list[Any] | None) -> list[Tensor] 
                 "torch.distributed.checkpoint.state_dict.set_optimizer_state_dict"
             )
     return [local(moment) for moment in moments]
+
+
+def by_sharding(lists: Lists) -> list[tuple[Sharding | None, Lists]]:
+    shardings = [sharding_of(param) if is_dtensor(param) else None for param in lists.params]
+    numbers = {sharding: number for number, sharding in enumerate(dict.fromkeys(shardings))}
+    if len(numbers) == 1:
+        return [(shardings[0], lists)]
+    numbered = [numbers[sharding] for sharding in shardings]
+    return [(sharding, lists.only([each == number for each in numbered])) for sharding, number in numbers.items()]
+
+
+def local_lists(lists: Lists) -> Lists:
+    params, maxima = lists.params, lists.max_exp_avg_sqs
+    return Lists(
+        [local(param) for param in params],
+        [local_gradient(param) for param in params],
+        local_moments(params, lists.exp_avgs),
+        local_moments(params, lists.exp_avg_sqs),
+        None if maxima is None else local_moments(params, maxima),
+        lists.steps,
+    )
 
 
 def joint_norm(parts: list[tuple[Sharding | None, Tensor]]) -> Tensor:

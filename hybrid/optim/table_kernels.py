@@ -3,18 +3,19 @@
 It has a column for each tensor, and rows of int64: its first tile, its length, then its address in each list.
 """
 
-import array
 import itertools
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels.launch import prepare
+from hybrid.optim.layouts import check_memory
 from hybrid.runtime import private
-from hybrid.runtime.strides import ceil_div
+from hybrid.runtime.tensors import LOW_ADDRESS
 
 _WORDS_A_LAUNCH = 128
 _WIDE = tl.constexpr(1 << 62)  # added to each word, so that all are passed as int64 and one cubin serves
@@ -69,54 +70,36 @@ class Table:
     DTYPE = torch.int64
 
     def __init__(self, tensors: Sequence[Tensor], tile: int) -> None:
-        self._device, self._lengths = tensors[0].device, [tensor.numel() for tensor in tensors]
-        *starts, self.tiles = itertools.accumulate((ceil_div(length, tile) for length in self._lengths), initial=0)
-        self._head = starts + self._lengths
+        lengths = np.fromiter(map(Tensor.numel, tensors), np.int64, len(tensors))
+        ends = np.cumsum(tiles := (lengths + (tile - 1)) // tile)
+        self._device, self._head, self.tiles = tensors[0].device, (ends - tiles, lengths), int(ends[-1])
         self._latest: tuple[object, Tensor] | None = None
 
     def of(self, lists: Sequence[Sequence[Tensor]]) -> Tensor:
         """Uploads a new table only if a tensor has moved. The old one may still be in use, so it is not rewritten."""
-        addresses = list(map(Tensor.data_ptr, itertools.chain(*lists)))
+        addresses = np.fromiter(map(Tensor.data_ptr, itertools.chain(*lists)), np.int64, sum(map(len, lists)))
         if self._device.type != "cuda":
-            return self._cached(addresses, 0)
+            return self._cached(lists, addresses, 0)
         with torch.cuda.device(self._device):
             if torch.cuda.is_current_stream_capturing():
-                return upload_by_arguments(self._words(addresses), self._device)
-            return self._cached(addresses, private.current_stream(self._device.index))
+                return upload_by_arguments(self._words(lists, addresses).tolist(), self._device)
+            return self._cached(lists, addresses, private.current_stream(self._device.index))
 
-    def _cached(self, addresses: list[int], stream: int) -> Tensor:
+    def _cached(self, lists: Sequence[Sequence[Tensor]], addresses: np.ndarray, stream: int) -> Tensor:
         # A table stays on one stream, which orders its upload, its uses and the reuse of its memory.
-        key, latest = (stream, addresses), self._latest
+        key, latest = (stream, addresses.tobytes()), self._latest
         if latest is None or latest[0] != key:
-            table = torch.frombuffer(array.array("q", self._words(addresses)), dtype=torch.int64)
+            table = torch.from_numpy(self._words(lists, addresses))
             if self._device.type == "cuda":
                 table = table.pin_memory().to(self._device, non_blocking=True)
             latest = self._latest = key, table
         return latest[1]
 
-    def _words(self, addresses: list[int]) -> list[int]:
-        if 0 in addresses and any(size and not at for at, size in zip(addresses, itertools.cycle(self._lengths))):
-            raise RuntimeError("the storage of a parameter, its gradient or its state has been freed")
-        return self._head + addresses
-
-
-def dense_strides(tensor: Tensor) -> tuple[int, ...]:
-    """The tensor's own strides if it has no gaps or overlaps; else such strides, in the same order."""
-    if tensor.is_contiguous():
-        return tensor.stride()
-    strides, length = [0] * tensor.dim(), 1
-    for dim in sorted(range(tensor.dim()), key=tensor.stride):
-        strides[dim], length = length, length * tensor.shape[dim]
-    return tuple(strides)
-
-
-def lies_as(tensor: Tensor, strides: tuple[int, ...]) -> bool:
-    own = tensor.stride()
-    return own == strides or all(size == 1 or a == b for size, a, b in zip(tensor.shape, own, strides, strict=True))
-
-
-def restrided(tensor: Tensor, strides: tuple[int, ...]) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+    def _words(self, lists: Sequence[Sequence[Tensor]], addresses: np.ndarray) -> np.ndarray:
+        if (low := addresses < LOW_ADDRESS).any():
+            for tensor in itertools.compress(itertools.chain(*lists), low.tolist()):
+                check_memory(tensor)
+        return np.concatenate([*self._head, addresses])
 
 
 def element_type(tensor: Tensor) -> tl.dtype:

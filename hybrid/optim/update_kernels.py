@@ -3,7 +3,7 @@
 An element costs 4 reads and 3 writes: parameter, gradient and two moments.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import triton
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from hybrid.kernels.launch import prepare
 from hybrid.kernels.numeric import convert, divide, maximum, store
-from hybrid.optim.table_kernels import Table, address, dense_strides, element_type, lies_as, locate, pointer, restrided
+from hybrid.optim.layouts import dense_strides, lies_as, restrided
+from hybrid.optim.table_kernels import Table, address, element_type, locate, pointer
 from hybrid.runtime.strides import accumulator, allocator, ceil_div
 
 Tensors = list[Tensor]
@@ -156,8 +157,12 @@ def plan_update(
     params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, maxima: Tensors | None, steps: Tensors,
     lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, maximize: bool,
     grad_norm: Tensor | None, max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None,
-) -> Callable[..., None]:  # fmt: skip
-    """Takes the arguments of `adamw_`. The plan holds for any alignment."""
+    *, irregular: Iterable[int],
+) -> Callable[..., Callable[[], None]]:  # fmt: skip
+    """Takes the arguments of `adamw_`, as does the plan, which allocates and returns the function that then writes.
+
+    The plan holds for any alignment. Only at the `irregular` positions may a tensor not lie as the kernel wants.
+    """
     operands = [tensors for tensors in (params, grads, means, squares, maxima) if tensors is not None]
     device, count, wide = params[0].device, len(params), accumulator(*(tensors[0].dtype for tensors in operands))
     tile = 32 * WARPS * VECTORS * 16 // params[0].itemsize
@@ -165,7 +170,7 @@ def plan_update(
     # The kernel walks memory in order, so a tensor that does not lie as its parameter should goes through a copy.
     scattered = [
         (row, at, strides)
-        for at, strides in enumerate(map(dense_strides, params))
+        for at, strides in ((at, dense_strides(params[at])) for at in irregular)
         for row, tensors in enumerate(operands)
         if not lies_as(tensors[at], strides)
     ]
@@ -193,32 +198,25 @@ def plan_update(
         THREADS=32 * WARPS,
     )
 
-    def run(
+    def stage(
         params: Tensors, grads: Tensors, means: Tensors, squares: Tensors, maxima: Tensors | None, steps: Tensors,
         lr: Any, beta1: Any, beta2: Any, eps: Any, weight_decay: Any, maximize: bool,
         grad_norm: Tensor | None, max_grad_norm: float | None, grad_scale: Tensor | None, found_inf: Tensor | None,
-    ) -> None:  # fmt: skip
+    ) -> Callable[[], None]:  # fmt: skip
         given = [tensors for tensors in (params, grads, means, squares, maxima, steps) if tensors is not None]
         dense = [list(tensors) for tensors in given]
         for row, at, strides in scattered:
             dense[row][at] = restrided(given[row][at], strides)
         addresses, coefficients = table.of(dense), new_coefficients()
-        begin(
-            addresses,
-            coefficients,
-            lr,
-            beta1,
-            beta2,
-            eps,
-            weight_decay,
-            grad_norm,
-            max_grad_norm,
-            grad_scale,
-            found_inf,
-        )
-        update(addresses, coefficients, found_inf)
-        for row, at, _ in scattered:
-            if row != _GRADS:
-                given[row][at].copy_(dense[row][at])
+        numbers = lr, beta1, beta2, eps, weight_decay, grad_norm, max_grad_norm, grad_scale
 
-    return run
+        def write() -> None:
+            begin(addresses, coefficients, *numbers, found_inf)
+            update(addresses, coefficients, found_inf)
+            for row, at, _ in scattered:
+                if row != _GRADS:
+                    given[row][at].copy_(dense[row][at])
+
+        return write
+
+    return stage

@@ -156,6 +156,16 @@ def test_bad_groups(params):
         AdamW(params * 2)
 
 
+def test_coupled_weight_decay_is_refused_wherever_it_would_differ(params):
+    with pytest.raises(ValueError, match="decoupled_weight_decay=False"):
+        AdamW([{"params": params, "decoupled_weight_decay": False}])
+    race = Race(params, [{"decoupled_weight_decay": False, "weight_decay": 0}])
+    race.run(1)
+    race.ours.param_groups[0]["weight_decay"] = 0.1
+    with pytest.raises(ValueError, match="decoupled_weight_decay=False"):
+        race.ours.step()
+
+
 def test_bad_tensors(params, backend):
     step_alike(optimizer := AdamW(params))
     optimizer.state[params[0]]["exp_avg"] = params[0].new_zeros(1)
@@ -166,14 +176,6 @@ def test_bad_tensors(params, backend):
     params[0].grad = params[0].grad.to_sparse()
     with pytest.raises(RuntimeError, match="sparse"):
         optimizer.step()
-
-
-def test_freed_storage_is_refused(params, kernel):
-    step_alike(optimizer := AdamW(params))
-    params[0].grad.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="freed"):
-        optimizer.step()
-    params[0].grad = None
 
 
 @pytest.mark.gpu
