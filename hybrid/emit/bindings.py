@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -24,6 +24,14 @@ class Owner(Builder, Protocol):
     def variable(self, initial: Any, dtype: torch.dtype | None = None) -> Variable: ...
     def when(self, condition: Value) -> AbstractContextManager[None]: ...
     def otherwise(self) -> AbstractContextManager[None]: ...
+
+
+class Access(NamedTuple):
+    """The detail of a load or a store. In a descriptor that was pickled by the first release, it is a plain tuple."""
+
+    binding: "Binding"
+    suffix: str  # the instruction's type
+    offset: int  # in bytes, from the indexed element
 
 
 @dataclass(eq=False)
@@ -106,7 +114,7 @@ class Binding:
     def _accesses(self, op: str, index: Value, words: list[Value], suffix: str) -> None:
         at_once = VECTOR_BYTES // words[0].dtype.itemsize
         for first in range(0, len(words), at_once):
-            part, detail = tuple(words[first : first + at_once]), (self, suffix, first // at_once * VECTOR_BYTES)
+            part, detail = tuple(words[first : first + at_once]), Access(self, suffix, first // at_once * VECTOR_BYTES)
             step = Step(op, part, (index,), detail) if op == "load" else Step(op, (), (index, *part), detail)
             self.descriptor.add(step)
 

@@ -21,7 +21,8 @@ class _Format(NamedTuple):
     ln2_high: float  # it ends in zero bits, so its product with any exponent is exact
     ln2_low: float
     sqrt_half_bits: int
-    exp_range: tuple[float, float]  # beyond it, exp is 0 or inf
+    exp_lowest: float  # below it, exp is 0
+    exp_highest: float  # above it, exp is inf
     exp_degree: int  # of Taylor's series for |r| <= ln 2 / 2
     atanh_terms: int  # for s^2 < 0.0295
     # Chebyshev fits, highest power first: erf(x) / x - 1 in x^2 up to 1; from there to erf_end, where erf rounds
@@ -33,13 +34,13 @@ class _Format(NamedTuple):
 
 _FORMATS = {
     torch.float32: _Format(
-        torch.int32, 23, 127, 0.693145751953125, 1.4286068203094173e-06, 0x3F3504F3, (-104.0, 89.0), 7, 4,
+        torch.int32, 23, 127, 0.693145751953125, 1.4286068203094173e-06, 0x3F3504F3, -104.0, 89.0, 7, 4,
         (7.87587506e-05, -0.000801686429, 0.00518908742, -0.026854212, 0.112835947, -0.376126267, 0.128379166),
         (-0.000837975439, -0.00681114013, 0.00373237176, 0.0789683061, 0.241658202, 0.42718599, 0.255395676),
         4.0,
     ),
     torch.float64: _Format(
-        torch.int64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10, 0x3FE6A09E667F3BCD, (-746.0, 710.0), 13, 10,
+        torch.int64, 52, 1023, 0.6931471803691238, 1.9082149292705877e-10, 0x3FE6A09E667F3BCD, -746.0, 710.0, 13, 10,
         (
             5.957176147748911e-11, -1.1372848856791674e-09, 1.4659775274047436e-08, -1.6350312701054695e-07,
             1.6461000484121368e-06, -1.4925595266831182e-05, 0.0001205533111164271, -0.000854832698083379,
@@ -116,7 +117,7 @@ def _power_of_two(k: Value, dtype: torch.dtype) -> Value:
 def _exp_parts(x: Value, lowest: float, low_part: Value | None = None) -> tuple[Value, Value]:
     """k and p, with exp(x + low_part) = 2^k (1 + p)."""
     form = _FORMATS[x.dtype]
-    x = x.maximum(lowest).minimum(form.exp_range[1])
+    x = x.maximum(lowest).minimum(form.exp_highest)
     rounder = 1.5 * 2**form.fraction_bits  # a sum with it keeps no fraction, and has the integer in its low bits
     shifted = x.fma(math.log2(math.e), rounder)
     k = shifted.view(form.integer) - (
@@ -132,7 +133,7 @@ def _exp_parts(x: Value, lowest: float, low_part: Value | None = None) -> tuple[
 def exp(x: Value, low_part: Value | None = None) -> Value:
     if low_part is None and _is_approximate(x):
         return x.descriptor.compute("rough_exp2", x.dtype, x * math.log2(math.e))
-    k, p = _exp_parts(x, _FORMATS[x.dtype].exp_range[0], low_part)
+    k, p = _exp_parts(x, _FORMATS[x.dtype].exp_lowest, low_part)
     half = k >> 1  # each half of 2^k is a normal number
     scale = _power_of_two(half, x.dtype)
     return p.fma(scale, scale) * _power_of_two(k - half, x.dtype)
@@ -185,12 +186,16 @@ def _log_in_two_parts(x: Value) -> tuple[Value, Value]:
 
 
 def power(x: Value, y: Value) -> Value:
+    """`y` may be wider than `x`."""
+    wide, y = y, y.to(x.dtype) if y.dtype != x.dtype else y
     high, low = _log_in_two_parts(abs(x))  # y magnifies the log's error
     exponent = y * high
-    in_range = abs(exponent) < -_FORMATS[x.dtype].exp_range[0]
+    in_range = abs(exponent) < -_FORMATS[x.dtype].exp_lowest
     rest = y.fma(low, y.fma(high, -exponent))
     if y.constant is not None and abs(y.constant) < 2**24:  # a Python float has digits that float32 drops
         rest = high.fma(y.constant - torch.tensor(y.constant, dtype=x.dtype, device="cpu").item(), rest)
+    elif wide is not y:
+        rest = high.fma((wide - y.to(wide.dtype)).to(x.dtype), rest)
     magnitude = exp(exponent, in_range.select(rest, 0))
     magnitude = ((y == 0) | (x == 1) | (x == -1) & (abs(y) == math.inf)).select(1, magnitude)
     is_whole = y.trunc() == y

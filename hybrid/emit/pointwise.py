@@ -44,10 +44,10 @@ class Job(NamedTuple):
     threads: int
     sizes: list[int]  # the trailing parameters
 
-    def prepare(self, like: torch.Tensor, kinds: str | None = None) -> Callable[..., None]:
-        """A launch that takes the outputs, the inputs and the scalars. `kinds` may add ignored arguments."""
+    def prepare(self, like: torch.Tensor) -> Callable[..., None]:
+        """A launch that takes the outputs, the inputs and the scalars."""
         form = self.form
-        kinds = kinds or "t" * (len(form.outputs) + len(form.inputs)) + "s" * len(form.scalars)
+        kinds = "t" * (len(form.outputs) + len(form.inputs)) + "s" * len(form.scalars)
         return loading.prepare(describe, form, like, ceil_div(self.threads, THREADS), kinds, self.sizes)
 
 

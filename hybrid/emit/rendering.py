@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from hybrid.emit.bindings import Binding
+from hybrid.emit.bindings import Access, Binding
 from hybrid.emit.descriptor import Descriptor, shared_bytes
 from hybrid.emit.types import FLOATS, REGISTERS, Register
 from hybrid.emit.values import EmitError, Step, Value
@@ -57,7 +57,7 @@ def _live(steps: list[Step], used: set[object]) -> list[Step]:
             continue
         used.update(step.operands)
         if step.op in ("load", "store", "record"):
-            used.add(step.detail if step.op == "record" else step.detail[0])
+            used.add(step.detail if step.op == "record" else Access(*step.detail).binding)
         kept.append(step)
     return kept[::-1]
 
@@ -180,11 +180,11 @@ class _Entry:
 
     def _load(self, step: Step) -> None:
         modifiers, address, registers = self._access(step, step.results)
-        self.write(f"ld.{modifiers}", registers, address, note=step.detail[0].name)
+        self.write(f"ld.{modifiers}", registers, address, note=Access(*step.detail).binding.name)
 
     def _store(self, step: Step) -> None:
         modifiers, address, registers = self._access(step, step.operands[1:])
-        self.write(f"st.{modifiers}", address, registers, note=step.detail[0].name)
+        self.write(f"st.{modifiers}", address, registers, note=Access(*step.detail).binding.name)
 
     def _record(self, step: Step) -> None:  # the largest record wins, whatever the threads' order
         self.write("red.global.max.u64", f"[{self.registers[step.detail]}]", self.of(step.operands[0]))
