@@ -1,23 +1,25 @@
 """`@hybrid.elementwise`: a function of pointwise torch ops, as an op with one emitted kernel."""
 
-import functools
 import inspect
 import itertools
 import re
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from hybrid.core import gradients
 from hybrid.core.op import COMMON_REALS, Op, define_op, ops_by_name
 from hybrid.emit import pointwise
 from hybrid.emit.rendering import to_ptx
 from hybrid.emit.values import EmitError
-from hybrid.fusion.captures import Watch
-from hybrid.fusion.plans import Fusion, no_gradient
+from hybrid.fusion.launches import forward_launches, gradient_launches
+from hybrid.fusion.plans import GradientCall, Planner, no_gradient
+from hybrid.fusion.programs import Programs, Reading
 from hybrid.fusion.tracing import is_traced
 from hybrid.runtime.tensors import tensors_in
 
@@ -25,13 +27,27 @@ _OWN_PARAMETERS = {"needed", "under_autocast", "incoming_gradients", "needed_gra
 _naming = threading.Lock()
 
 
+@dataclass(slots=True)
+class _Forward:
+    """Takes the place of `under_autocast` among a call's saved arguments, and so reaches its backward pass."""
+
+    autocast: bool
+    reading: Reading
+
+    def __bool__(self) -> bool:
+        return bool(self.autocast)
+
+
 def elementwise(function: Callable[..., Any]) -> Op:
     """On a GPU the function becomes one PTX kernel, and its gradient another. Elsewhere it just runs.
 
     The result has the function's signature, and `.ptx(*args, arch="sm_90", gradient=False)`, which gives the text.
+    `.unwatched()` says why the function is traced again at each call, or gives None if it is not.
     """
 
     def reference(*args: Any, under_autocast: bool = False, **kwargs: Any) -> Any:
+        if isinstance(under_autocast, _Forward):
+            _refuse_if_changed(planner, under_autocast.reading, (*args, *kwargs.values()), under_autocast.autocast)
         if under_autocast and not torch.is_autocast_enabled("cuda"):  # a second derivative calls it again
             with torch.autocast("cuda"):
                 return function(*args, **kwargs)
@@ -45,7 +61,7 @@ def elementwise(function: Callable[..., Any]) -> Op:
 
     def backward(grad: Any, result: Any, *args: Any, needed: Sequence[bool]) -> list[Tensor | None]:
         incoming = tuple(grad) if isinstance(grad, tuple) else (grad,)
-        found = tensors_in([gradient_op.call(*args, incoming, tuple(needed))])
+        found = tensors_in([_differentiate(gradient_op, planner, args, incoming, tuple(needed))])
         every = [next(found) if wanted else None for wanted in needed]
         return [None if hasattr(each, "is_no_gradient") else each for each in every]
 
@@ -60,17 +76,19 @@ def elementwise(function: Callable[..., Any]) -> Op:
             fusible=True,
             unused_gradients_are_none=True,
         )
-        gradient_op = _define_gradient(op)
+        *parameters, _ = op.parameters
+        planner = Planner(op.name, Programs(lambda *args: op.call_reference(*args, False), parameters, function))
+        gradient_op = _define_gradient(op, planner)
 
-    fusion = Fusion(op.name, lambda *args: op.call_reference(*args, False), op.parameters[:-1], function)
-    _register(op, lambda *args: fusion.plan(args[:-1], args[-1]))
-    _register(gradient_op, lambda *args: fusion.plan_gradient(args[:-3], *args[-3:]))
+    _register(op, planner.plan)
+    _register(gradient_op, planner.plan_gradient)
 
     def ptx(*args: Any, arch: str = "sm_90", gradient: bool = False, **kwargs: Any) -> str:
-        return _text(fusion, _note_autocast(*op.bind(*args, **kwargs)), arch, gradient)
+        return _text(planner, _note_autocast(*op.bind(*args, **kwargs)), arch, gradient)
 
     op.ptx, op.__wrapped__ = ptx, function  # type: ignore[attr-defined]
-    _refuse_stale_gradients(op, fusion)
+    op.unwatched = lambda: planner.programs.watch().gap  # type: ignore[attr-defined]
+    _remember_forward(op, planner)
     if op.parameters[0] == "self":
         type(op).__set_name__ = _refuse_method  # type: ignore[attr-defined]
     return op
@@ -90,27 +108,47 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     return signature
 
 
-def _refuse_stale_gradients(op: Op, fusion: Fusion) -> None:
-    """The backward pass runs the function again, so what it captures must be as it was in the forward pass."""
-    call = type(op).__call__
+def _remember_forward(op: Op, planner: Planner) -> None:
+    """Leaves with each node of the graph the reading that its forward pass ran."""
+    call, handover = type(op).__call__, planner.handover
 
-    def call_and_watch(self: Op, /, *args: Any, **kwargs: Any) -> Any:
+    def call_and_remember(self: Op, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call(self, *args, **kwargs)
+        outer, handover.served = handover.served, None  # this may be a call from a saved-tensor hook
         out = call(self, *args, **kwargs)
-        if torch.compiler.is_dynamo_compiling() or not fusion.watch.readers:
-            return out
-        nodes = (each.grad_fn for each in tensors_in([out]) if type(each) is Tensor)
-        if node := next((each for each in nodes if each and getattr(each, "op", None) is op), None):
-            node.register_prehook(functools.partial(refuse_if_changed, fusion.current_watch()))
+        reading, handover.served = handover.served, outer
+        if reading is not None:  # otherwise another backend served
+            for each in out if type(out) is tuple else (out,):
+                if (node := each.grad_fn) is not None and getattr(node, "op", None) is op:
+                    *saved, autocast = node.args
+                    node.args = [*saved, _Forward(autocast, reading)]
+                    break
         return out
 
-    def refuse_if_changed(watch: Watch, gradients: Any) -> None:
-        if watch.has_changed():
-            raise EmitError(
-                f"{op.name} reads a global, a closure or an attribute that has changed since the forward pass, "
-                "so its gradient would be wrong: pass that value as an argument"
-            )
+    type(op).__call__ = call_and_remember  # type: ignore[method-assign]
 
-    type(op).__call__ = call_and_watch  # type: ignore[method-assign]
+
+def _differentiate(gradient_op: Op, planner: Planner, call: Sequence[Any], incoming: Any, needed: Any) -> Any:
+    *args, forward = call
+    if not isinstance(forward, _Forward) or is_dynamo_compiling():
+        return gradient_op.call(*args, bool(forward), incoming, needed)
+    if not forward.reading.watch.gap:  # with a gap, each reading may differ, as one that draws a random number does
+        _refuse_if_changed(planner, forward.reading, args, forward.autocast)
+    handover = planner.handover
+    outer, handover.to_differentiate = handover.to_differentiate, forward.reading
+    try:
+        return gradient_op.call(*args, forward.autocast, incoming, needed)
+    finally:
+        handover.to_differentiate = outer
+
+
+def _refuse_if_changed(planner: Planner, reading: Reading, args: Sequence[Any], autocast: bool) -> None:
+    if not reading.serves(args) and not reading.computes_as(planner.programs.read(args, autocast)):
+        raise EmitError(
+            f"{planner.name} reads a global, a closure or an attribute that has changed since the forward pass: "
+            "pass that value as an argument"
+        )
 
 
 def _extended(signature: inspect.Signature, **defaults: Any) -> inspect.Signature:
@@ -135,18 +173,23 @@ def _note_autocast(*args: Any) -> tuple[Any, ...]:
     """CUDA autocast runs some of the ops in float32, which changes the result's type."""
     first = next(tensors_in(args), None)
     on_gpu = first is not None and not is_traced(first) and first.is_cuda
-    return *args[:-1], args[-1] or (on_gpu and torch.is_autocast_enabled("cuda"))
+    *own, autocast = args
+    return *own, autocast or (on_gpu and torch.is_autocast_enabled("cuda"))
 
 
-def _define_gradient(op: Op) -> Op:
+def _define_gradient(op: Op, planner: Planner) -> Op:
     def reference(*args: Any, incoming_gradients: Any, needed_gradients: Any, **keywords: Any) -> tuple[Tensor, ...]:
         args = (*args, *keywords.values())
+        if reading := planner.handover.to_differentiate:  # the function is about to run again
+            *own, autocast = args
+            _refuse_if_changed(planner, reading, own, autocast)
         found = gradients.differentiate_reference(op, args, incoming_gradients, needed_gradients)
         needed = itertools.compress(zip(found, args, strict=True), needed_gradients)
         return tuple(no_gradient(value) if gradient is None else gradient for gradient, value in needed)
 
-    def fake(*args: Any) -> tuple[Tensor, ...]:
-        return tuple(torch.empty_like(value) for value in itertools.compress(args, args[-1]))
+    def fake(*given: Any) -> tuple[Tensor, ...]:
+        call = GradientCall.of(given)
+        return tuple(torch.empty_like(value) for value in itertools.compress(call.args, call.needed))
 
     reference.__signature__ = _extended(op.signature, incoming_gradients=(), needed_gradients=())  # type: ignore[attr-defined]
     return define_op(f"{op.name}_gradient", reference, varying=op.varying, fake=fake, opaque=True)
@@ -161,10 +204,10 @@ def _register(op: Op, plan: Callable[..., Any]) -> None:
     op.register("ptx", supports=_supports, entry=op.name, planned=True)(plan)
 
 
-def _text(fusion: Fusion, call: Sequence[Any], arch: str, gradient: bool) -> str:
+def _text(planner: Planner, call: Sequence[Any], arch: str, gradient: bool) -> str:
     *args, autocast = call
-    traced = fusion.trace(args, autocast)
-    launches = list(fusion.launches(traced, args))
+    traced = planner.programs.read(args, autocast).program
+    launches = list(forward_launches(planner.name, traced, args))
     if gradient:
         incoming: list[Tensor | None] = [None] * len(traced.outputs)
         for launch in launches:
@@ -175,5 +218,5 @@ def _text(fusion: Fusion, call: Sequence[Any], arch: str, gradient: bool) -> str
                     )
         floats = [isinstance(each, Tensor) and each.is_floating_point() for each in args]
         marked = [is_float and each.requires_grad for is_float, each in zip(floats, args, strict=True)]
-        launches = list(fusion.gradient_launches(traced, args, incoming, marked if any(marked) else floats))
+        launches = list(gradient_launches(planner.name, traced, args, incoming, marked if any(marked) else floats))
     return to_ptx([pointwise.describe(launch.job.form) for launch in launches], arch)

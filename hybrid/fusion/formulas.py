@@ -102,5 +102,7 @@ def _operand(kernel: Builder, node: Node, name: str, values: dict[int, Value]) -
             given = given.to(dtype).item()
         return kernel.constant(given, computed)
     value = values[id(given)]
+    if name == "exponent" and type(given) is Scalar and (value.dtype, dtype) == (torch.float64, torch.float32):
+        return value  # the power magnifies what rounding it would lose
     is_rounded = type(given) is Node and given.dtype == dtype
     return (value.to(dtype) if (node.op in COMPARING or dtype == torch.bool) and not is_rounded else value).to(computed)

@@ -70,7 +70,7 @@ def _power(base: Value, exponent: Value | float) -> Value:
         raise EmitError("pow of integers can be fused only with a constant exponent that is not negative")
     if known in (0.5, -0.5, -1, -2):
         return base.sqrt() if known > 0 else 1 / _power(base, -known)
-    return functions.power(base, base.descriptor.operand("pow", exponent, base.dtype))
+    return functions.power(base, exponent if isinstance(exponent, Value) else like(base, exponent))
 
 
 def _pow(input: Value, exponent: Value) -> Outcome:
@@ -79,7 +79,7 @@ def _pow(input: Value, exponent: Value) -> Outcome:
     def slopes(g: Value) -> Sequence[Value]:
         lower = _power(input, exponent - 1 if exponent.constant is None else exponent.constant - 1)
         by_exponent = ((input == 0) & (exponent >= 0)).select(0, result * functions.log(input))
-        return (exponent == 0).select(0, g * (exponent * lower)), g * by_exponent
+        return (exponent == 0).select(0, g * (exponent.to(input.dtype) * lower)), g * by_exponent
 
     return result, slopes
 

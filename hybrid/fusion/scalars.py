@@ -1,7 +1,7 @@
 """Python numbers in a traced function. Arithmetic among them runs on the host, and the kernel takes the results."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 
@@ -24,6 +24,7 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callab
             function(*map(example_of, operands)),
             lambda args: function(*[read(args) for read in readers]),
             frozenset().union(*(each.positions for each in scalars)),
+            (function, *map(key_of, operands)),
         )
         if function is operator.pow and not any(isinstance(each, float) for each in operands):
             result.need_value()  # its type depends on the exponent's sign
@@ -33,12 +34,16 @@ def _arithmetic(function: Callable[..., Any], reflected: bool = False) -> Callab
 
 
 class Scalar:
-    """`read` computes it from the arguments of a call."""
+    """`read` computes it from the arguments of a call, and `recipe` is equal for scalars that it computes alike."""
 
     def __init__(
-        self, name: str, example: Any, read: Callable[[Sequence[Any]], Any], positions: frozenset[int]
+        self, name: str, example: Any, read: Callable[[Sequence[Any]], Any], positions: frozenset[int], recipe: Hashable
     ) -> None:
-        self.name, self.example, self.read, self.positions = name, example, read, positions
+        self.name, self.example, self.read, self.positions, self.recipe = name, example, read, positions, recipe
+
+    @staticmethod
+    def at(position: int, name: str, example: Any) -> "Scalar":
+        return Scalar(name, example, operator.itemgetter(position), frozenset([position]), position)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for the function's isinstance checks
@@ -60,6 +65,13 @@ class Scalar:
     __neg__, __pos__, __abs__ = _arithmetic(operator.neg), _arithmetic(operator.pos), _arithmetic(operator.abs)
     __bool__ = __float__ = __int__ = __index__ = __hash__ = __str__ = __repr__ = need_value
     __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = need_value
+
+
+def key_of(value: Any) -> object:
+    """Tells 1 from 1.0 and 0.0 from -0.0, and takes NaN for NaN."""
+    if type(value) is Scalar:
+        return type(value.example), value.recipe
+    return repr(float(value) if isinstance(value, float) else value)
 
 
 def example_of(value: Any) -> Any:

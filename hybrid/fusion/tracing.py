@@ -5,10 +5,9 @@ Each op also runs on the stand-ins, so result types and errors are torch's own.
 
 import functools
 import inspect
-import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -77,40 +76,37 @@ class Node:
     learners: frozenset[int]  # those of them that its gradient reaches
 
 
-class Trace(NamedTuple):
+@dataclass(eq=False)
+class Trace:
+    parameters: tuple[str, ...]
     nodes: list[Node]  # operands first
     outputs: tuple[Node, ...]
     several: bool
     fixed: tuple[int, ...]  # positions of the numbers whose values it holds for
 
 
-class _Recording(NamedTuple):
-    nodes: list[Node]
-    names: Collection[str]
-
-
 class _Traced(Tensor):
     node: Node
-    recording: _Recording
+    recording: list[Node]
     is_aliased: bool  # with the caller or another result, so it cannot be changed in place
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return _record(function, args, dict(kwargs or {}))
+        # Tensor's own method calls it with this one switched off.
+        return Tensor.__torch_function__(_record, (), (function, args, dict(kwargs or {})))
 
 
 def is_traced(value: Any) -> bool:
     return type(value) is _Traced
 
 
-def _traced(recording: _Recording, node: Node, dims: int, is_aliased: bool = False) -> _Traced:
+def _traced(recording: list[Node], node: Node, dims: int, is_aliased: bool = False) -> _Traced:
     if node.dtype not in STORABLE or node.dtype in (torch.uint32, torch.uint64):
         raise EmitError(f"{node.op or 'an argument'} in {dtype_name(node.dtype)} cannot be fused")
-    if len(recording.nodes) == MOST_OPS:
+    if len(recording) == MOST_OPS:
         raise EmitError(f"a function of more than {MOST_OPS} ops cannot be fused")
-    recording.nodes.append(node)
-    tensor = Tensor._make_subclass(_Traced, torch.ones((1,) * min(dims, 1), dtype=node.dtype, device="cpu"))
+    recording.append(node)
+    tensor = torch.ones((1,) * min(dims, 1), dtype=node.dtype, device="cpu").as_subclass(_Traced)
     tensor.node, tensor.recording, tensor.is_aliased = node, recording, is_aliased
     return tensor
 
@@ -129,10 +125,26 @@ def _parse(spelled: str) -> tuple[str, bool, bool]:
     return _SPELLINGS.get(name, name), in_place, swapped
 
 
+def is_understood(spelled: str) -> bool:
+    """Whether a trace records or answers the function, method or property of this name."""
+    others = (*_CASTS, *_FILLS, "contiguous", "positive", "max", "min")
+    return spelled in _QUERIES or (op := _parse(spelled)[0]) in RULES or op in others
+
+
+def _asked_by_user() -> bool:
+    """Whether the code that reads a stand-in's property is neither torch's nor ours."""
+    frame = inspect.currentframe()
+    while frame and (frame.f_globals is globals() or frame.f_code.co_name.endswith("torch_function__")):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_filename.startswith("<hybrid:"):
+        return False
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in ("hybrid", "torch")
+
+
 def _record(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     spelled = function.__self__.__name__ if function.__name__ == "__get__" else function.__name__
     op, in_place, swapped = _parse(spelled)
-    if spelled in _QUERIES or (spelled in _DISPATCHERS_QUERIES and spelled not in args[0].recording.names):
+    if spelled in _QUERIES or (spelled in _DISPATCHERS_QUERIES and not _asked_by_user()):
         return function(*args, **kwargs)
     if op in ("contiguous", "positive", "pos"):
         args[0].is_aliased |= op == "contiguous"  # whether it copies depends on the strides
@@ -229,17 +241,17 @@ def _operands(
 
 
 def trace(
-    function: Callable[..., Any], arguments: Mapping[str, Any], autocast: bool, names: Collection[str] = ()
+    function: Callable[..., Any], arguments: Mapping[str, Any], autocast: bool, real_numbers: bool = False
 ) -> Trace:
     """`function` takes the arguments by position. A number stays a parameter unless the function needs its value.
 
-    `names` are those that the user's code mentions.
+    With `real_numbers` none does, and the function runs exactly once.
     """
     numbers = {at for at, value in enumerate(arguments.values()) if is_number(value)}
-    fixed = numbers if "type" in names else set()  # type() would see through a number's stand-in
+    fixed = numbers if real_numbers else set()
     while True:
         try:
-            return _trace(function, arguments, autocast, names, numbers - fixed)._replace(fixed=tuple(sorted(fixed)))
+            return _trace(function, arguments, autocast, fixed)
         except ValueNeeded as needed:
             fixed |= needed.positions
         except (TypeError, AttributeError, RuntimeError):  # something may want a real number
@@ -252,20 +264,14 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _trace(
-    function: Callable[..., Any],
-    arguments: Mapping[str, Any],
-    autocast: bool,
-    names: Collection[str],
-    symbolic: set[int],
-) -> Trace:
-    recording, stand_ins = _Recording([], names), []
+def _trace(function: Callable[..., Any], arguments: Mapping[str, Any], autocast: bool, fixed: set[int]) -> Trace:
+    recording, stand_ins = list[Node](), []
     for position, (name, value) in enumerate(arguments.items()):
         if isinstance(value, Tensor):
             node = Node(None, {}, value.dtype, value.dtype, frozenset([position]), frozenset([position]))
             value = _traced(recording, node, value.dim(), is_aliased=True)
-        elif position in symbolic:
-            value = Scalar(name, value, operator.itemgetter(position), frozenset([position]))
+        elif is_number(value) and position not in fixed:
+            value = Scalar.at(position, name, value)
         elif not isinstance(value, int | float | str | torch.dtype | None):
             raise EmitError(f"{name} must be a tensor, a number, a string, a dtype or None, not {type(value).__name__}")
         stand_ins.append(value)
@@ -280,4 +286,4 @@ def _trace(
     outputs = returned if several else (returned,)
     if not outputs or any(type(output) is not _Traced for output in outputs):
         raise EmitError("to be fused, a function must return a tensor computed from its arguments, or a tuple of them")
-    return Trace(recording.nodes, tuple(output.node for output in outputs), several, ())
+    return Trace(tuple(arguments), recording, tuple(output.node for output in outputs), several, tuple(sorted(fixed)))

@@ -1,7 +1,5 @@
-import functools
 import math
 import pickle
-import types
 
 import numpy as np
 import pytest
@@ -11,11 +9,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.core.samples import Make
-from hybrid.emit import EmitError, loading
+from hybrid.emit import EmitError
 from hybrid.fusion import tracing
 from hybrid.ops.common import layouts
 from tests.accuracy import assert_accurate, widened
+from tests.fusion.common import kernels_made, with_gradients
 
 
 @hybrid.elementwise
@@ -24,27 +22,10 @@ def gated(x, y, scale=1.0):
     return x * torch.sigmoid(x) * (1 - scale) + y
 
 
-@pytest.fixture
-def make(ptx_device):
-    with hybrid.use("ptx"):
-        yield Make(ptx_device)
-
-
-def with_gradients(function, args):
-    args = [each.detach().requires_grad_(each.is_floating_point()) if torch.is_tensor(each) else each for each in args]
-    out = function(*args)
-    outputs, leaves = out if isinstance(out, tuple) else (out,), [x for x in args if getattr(x, "requires_grad", False)]
-    return [*outputs, *torch.autograd.grad(sum(each.sum() for each in outputs), leaves)]
-
-
 def check(op, *args):
     found = with_gradients(op, args), with_gradients(op.reference, args), with_gradients(op.reference, widened(args))
     for triple in zip(*found, strict=True):
         assert_accurate(*triple)
-
-
-def kernels_made():
-    return loading._kernel.cache_info().misses
 
 
 def test_on_the_cpu_the_function_just_runs():
@@ -92,6 +73,10 @@ def test_new_numbers_and_sizes_need_no_new_kernel(make):
     assert kernels_made() == before
 
 
+def test_an_exponent_that_is_an_argument_keeps_its_digits(make):
+    check(hybrid.elementwise(lambda x, exponent: x**exponent), make(64).abs() * 1e6, 1.7)
+
+
 def test_an_integer_beyond_int64_raises_naming_the_argument(make):
     x = make(8)
     gated(x, x, 2)
@@ -108,54 +93,6 @@ def test_a_number_that_python_looks_at_is_fixed(make):
     x = make(8)
     for args in [(4, 1), (16, 1), (4, 1), (4, 1, True), (0, 1), (0, -1)]:
         assert_close(choose(x, *args), choose.reference(x, *args))
-
-
-def test_a_captured_number_is_read_at_every_call(make):
-    factor, options, x = 2, types.SimpleNamespace(shift=1), make(8)
-    function = hybrid.elementwise(lambda x: x * factor + options.shift)
-    assert_close(function(x), x * 2 + 1)
-    factor = 3
-    assert_close(function(x), x * 3 + 1)
-    options.shift = 5
-    assert_close(function(x), x * 3 + 5)
-
-
-def test_captured_code_and_what_it_reads_are_watched(make):
-    options, activation, x = types.SimpleNamespace(shift=1, factor=2), torch.nn.LeakyReLU(0.5), make(1) * 0 - 1
-    inner = hybrid.elementwise(functools.partial(lambda x, power: x**power * options.factor, power=1))
-    function = hybrid.elementwise(lambda x: options.shift + activation(inner(x)))
-    assert function(x).item() == 0
-    options.factor = 4
-    assert function(x).item() == -1
-    activation.negative_slope = 1
-    assert function(x).item() == -3
-    activation = torch.relu
-    with torch.autocast(make.device.type):
-        assert function(x).item() == 1
-
-
-def test_a_capture_that_changes_before_the_backward_pass_raises(make):
-    factor, x = 2, make(1).requires_grad_()
-    function = hybrid.elementwise(lambda x: x * factor)
-    out, factor = function(x), 3
-    with pytest.raises(EmitError, match="changed since the forward pass"):
-        out.backward()
-    factor = 2
-    assert torch.autograd.grad(out, x)[0].item() == 2
-
-
-def test_training_the_module_that_holds_a_function_needs_no_new_kernel(make):
-    class Layer(torch.nn.Linear):
-        def scaled(self, x):
-            return x * self.in_features
-
-    layer = Layer(1, 1, device=make.device)
-    function = hybrid.elementwise(layer.scaled)
-    function(make(1))
-    before = kernels_made()
-    layer.reset_parameters()
-    function(make(1))
-    assert kernels_made() == before
 
 
 def test_a_method_is_refused_where_it_is_defined():
