@@ -20,6 +20,7 @@ if not HAS_GPU:
 
 import hybrid  # noqa: E402
 from hybrid.ptx import driver  # noqa: E402
+from hybrid.runtime import private, probes  # noqa: E402
 
 
 def pytest_collection_modifyitems(items):
@@ -55,6 +56,21 @@ def ptx_device(device, request, monkeypatch):
     monkeypatch.setattr(driver, "active", request.getfixturevalue("simulator"))
     hybrid.registry.forget_plans()
     yield device
+    hybrid.registry.forget_plans()
+
+
+@pytest.fixture(params=["fast", "plain"])
+def call_path(request, monkeypatch):
+    """The generated entry of an op, then the plain one on torch's public functions."""
+    if request.param == "fast":
+        yield request.param
+        return
+    names = [name for name, part in probes.parts.items() if part.only_for_speed]
+    monkeypatch.setenv(probes.VARIABLE, "1")
+    for name in names:  # not setattr, which would run the probes to learn what to restore
+        monkeypatch.setitem(vars(private), name, probes.parts[name].plain)
+    hybrid.registry.forget_plans()
+    yield request.param
     hybrid.registry.forget_plans()
 
 

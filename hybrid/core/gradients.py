@@ -76,7 +76,7 @@ def save(ctx: Any, op: Declaration, args: Sequence[Any], out: Any) -> None:
 def backward(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[bool], choice: str) -> list[Any]:
     """One gradient, or None, for each argument."""
     op, args, saved = ctx.op, list(ctx.args), ctx.saved_tensors
-    if recording.open_records:
+    if recording.open_records and not private.under_dispatch_mode():  # torch.compile traces this, and runs nothing
         recording.note_backward(op.name)
     for position, tensor in zip(ctx.positions, saved, strict=False):
         args[position] = tensor

@@ -10,7 +10,7 @@ from hybrid.core import choice as choices
 from hybrid.core import dispatch, gradients, planning, recording, tracing
 from hybrid.core.declaration import Declaration
 from hybrid.core.plans import Plan, layout_of
-from hybrid.runtime import private, probes
+from hybrid.runtime import checkpointing, private, probes
 from hybrid.runtime.tensors import lacks_memory, tensor_obstacle, tensors_in
 
 
@@ -42,9 +42,10 @@ def _key(op: Declaration, args: Sequence[Any], choice: str) -> tuple[Any, ...] |
 def first_call(op: Declaration, args: Sequence[Any], choice: str) -> tuple[Any, Plan]:
     """The result, and the plan that gave it. A kernel without a planner shows only now whether it can launch."""
     check_memory(op, args)
+    probes.warn_once()  # of what failed on import
     while True:
-        plan = planning.make_plan(op, args, choice)
-        probes.warn_once()
+        with checkpointing.unseen():  # a check may run torch ops, and a recomputation finds the plan and skips it
+            plan = planning.make_plan(op, args, choice)
         try:
             return serve(op, plan, args, choice), plan
         except Exception as error:
@@ -76,6 +77,8 @@ def serve(op: Declaration, plan: Plan, args: Sequence[Any], choice: str) -> Any:
             return out  # it called the op on copies, and that call was counted
     if recording.open_records:
         recording.note(op.name, plan.label)
+        if plan.transparent:
+            recording.watch_backward(op.name, out)
     return out
 
 

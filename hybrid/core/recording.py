@@ -1,24 +1,33 @@
 """`hybrid.record()`: which ops ran, how often, and on which backend."""
 
 import contextlib
+import copy
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from hybrid.core import plans
+from hybrid.runtime.tensors import tensors_in
 
 
 class Calls(Counter[str]):
     """How often each op ran; 0 for one that did not.
 
-    `backends[op]` counts the same by backend. `backward[op]` counts the backward passes through an op's kernels;
-    the ops that those are made of, such as `norm_backward`, are counted like any other.
+    `backends[op]` counts the same by backend. `backward[op]` counts the backward passes through an op; the ops that
+    those are made of, such as `norm_backward`, are counted like any other.
     """
 
     def __init__(self, *counts: dict[str, int]) -> None:
         super().__init__(*counts)
         self.backends: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.backward: Counter[str] = Counter()
+
+    def copy(self) -> "Calls":
+        return copy.deepcopy(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Calls, (dict(self),), vars(self)  # Counter's own drops the attributes
 
     def __str__(self) -> str:
         rows = [("op", "calls", "backward", "backends")]
@@ -60,3 +69,9 @@ def note_backward(op: str, times: int = 1) -> None:
     with _lock:
         for calls in open_records:
             calls.backward[op] += times
+
+
+def watch_backward(op: str, out: Any) -> None:
+    """For a call that autograd sees through, and that so has no node of ours to count its backward pass."""
+    if node := next((tensor.grad_fn for tensor in tensors_in([out]) if tensor.grad_fn), None):
+        node.register_prehook(lambda grads: note_backward(op))

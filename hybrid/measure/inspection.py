@@ -26,6 +26,7 @@ def bound_call(op: Op | str, args: Sequence[Any], kwargs: dict[str, Any]) -> tup
     if not isinstance(op, Op):
         raise TypeError(f"expected a hybrid op, such as hybrid.ops.softmax, not {op!r}")
     bound = op.bind(*args, **kwargs)
+    plain_call.check_memory(op, bound)
     return op, op.autocast(*bound) if op.autocast else bound
 
 

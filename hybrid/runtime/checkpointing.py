@@ -1,5 +1,6 @@
 """Carries state into the recomputation of torch.utils.checkpoint, which restores only its own (RNG, autocast)."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,13 @@ def wrap_open_recomputations(wrapper: Callable[..., Any], needed_by: str | None)
         if not hasattr(owner, "wrapped_by_hybrid"):
             owner.wrapped_by_hybrid = True
             setattr(owner, attribute, functools.partial(wrapper, getattr(owner, attribute)))
+
+
+def unseen() -> contextlib.AbstractContextManager[Any]:
+    """Open checkpoints do not count the tensors that autograd saves inside this block."""
+    if torch.is_grad_enabled() and private.may_be_in_checkpoint() and not private.under_transform():
+        return torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach)
+    return contextlib.nullcontext()
 
 
 def once(function: Callable[[], T], name: str) -> T:

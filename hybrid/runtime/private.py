@@ -6,6 +6,7 @@ A part is resolved at its first use, so read it from the module at the call and 
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ def __getattr__(name: str) -> Any:
     if name not in probes.parts:
         raise AttributeError(name)
     globals()[name] = found = probes.resolve(name)
+    probes.warn_once()
     return found
 
 
@@ -50,13 +52,18 @@ def _ones(*shape: int) -> Tensor:
 
 # The public way to learn what surrounds a call: an operator with a kernel for each of those dispatch keys.
 _library = torch.library.Library("hybrid", "FRAGMENT")
+# Without a kernel for Tracer, torch.jit.trace would try to record the bool.
+_KEYS = "CompositeExplicitAutograd", "Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode", "Tracer"
+_defining = threading.Lock()
 
 
 @functools.cache
 def _key_detector(name: str, *wanted: str) -> Callable[[], bool]:
-    _library.define(f"{name}() -> bool")
-    for key in ("CompositeExplicitAutograd", "Python", "PreDispatch", "FuncTorchDynamicLayerFrontMode"):
-        _library.impl(name, functools.partial(bool, key in wanted), key)
+    with _defining:  # the cache lets several threads in at once
+        if not hasattr(torch.ops.hybrid, name):
+            _library.define(f"{name}() -> bool")
+            for key in _KEYS:
+                _library.impl(name, functools.partial(bool, key in wanted), key)
     return getattr(torch.ops.hybrid, name).default
 
 

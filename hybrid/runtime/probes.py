@@ -1,6 +1,8 @@
 """Tries a private part of torch at its first use, and puts a plain one in its place if it fails."""
 
+import contextlib
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable
@@ -58,14 +60,16 @@ def resolve(name: str) -> Any:
     if wanted.needs_gpu:  # the device and the stream are this thread's
         attempt()
     else:  # a new thread has none of the caller's modes, hooks and transforms
-        (thread := threading.Thread(target=attempt, name="hybrid-probe")).start()
-        thread.join()
+        with contextlib.suppress(RuntimeError):  # no thread starts once Python is exiting; the plain part serves
+            (thread := threading.Thread(target=attempt, name="hybrid-probe")).start()
+            thread.join()
     return found[0]
 
 
 def warn_once() -> None:
     """Not on import, where a filter that makes errors of warnings would stop the program."""
-    if failures and not _warned.is_set():
+    imported = hasattr(sys.modules["hybrid"], "__all__")  # the package's last statement
+    if failures and imported and not _warned.is_set():
         _warned.set()
         warnings.warn(
             f"hybrid takes a plain, slower path where torch {torch.__version__} differs from the releases that it "

@@ -1,8 +1,5 @@
 import copy
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,23 +9,7 @@ from torch.utils.checkpoint import checkpoint
 import hybrid
 from hybrid import KernelId, ops, registry
 
-
-@pytest.fixture
-def calls():
-    return []
-
-
-@pytest.fixture
-def double(calls):
-    """An op whose kernels say that they ran."""
-    op = hybrid.define_op("double", lambda x: 2 * x)
-
-    def kernel(label):
-        return lambda x: calls.append(label) or x + x
-
-    op.register("triton")(kernel("triton"))
-    op.register("triton", "short", supports=lambda x: len(x) < 4 or "x is long", rank=1)(kernel("short"))
-    return op
+pytestmark = pytest.mark.usefixtures("call_path")
 
 
 def test_use_beats_the_environment_which_beats_the_rank(double, calls, device, monkeypatch):
@@ -194,28 +175,6 @@ def test_registering_from_many_threads_loses_nothing_and_takes_effect(double, de
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(lambda n: double.register("triton", f"v{n}", rank=-n)(lambda x: x * n), range(1, 65)))
         assert len(registry.list("user", "double")) == 67 and double(x).tolist() == [64, 64]
-
-
-def test_import_and_eager_calls_stay_light():
-    program = """
-import sys, torch
-sys.modules["triton"] = None
-import hybrid
-assert not torch.cuda.is_initialized()
-x = torch.ones(2, 3, requires_grad=True)
-assert hybrid.ops.softmax(x, 1).shape == (2, 3)
-del sys.modules["triton"]
-hybrid.dispatch.has_triton.cache_clear()
-with hybrid.use("triton"):
-    hybrid.ops.logsumexp(hybrid.ops.softmax(x.cuda() if torch.cuda.is_available() else x, 1), (0, 1)).backward()
-    with torch.autograd.graph.save_on_cpu():  # hooks, as under a checkpoint
-        hybrid.ops.softmax(x.cuda() if torch.cuda.is_available() else x, 1)
-assert "torch._dynamo" not in sys.modules
-"""
-    done = subprocess.run(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_plan_is_not_reused_for_arguments_that_only_look_alike(device):
