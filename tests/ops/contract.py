@@ -1,14 +1,45 @@
 """What the contract tests share: every kernel of every declared op, and its samples."""
 
+import copy
+import functools
+
 import pytest
 import torch
 
 import hybrid
-from hybrid.core.op import ops_by_name
+from hybrid.core.op import FLOATS, ops_by_name
 from hybrid.core.samples import Make
 from hybrid.runtime.tensors import tensors_in
 
-TENSOR_OPS = [op for op in ops_by_name.values() if op.module in ("ops", "gradients")]
+OPS = [op for op in ops_by_name.values() if op.module != "user"]
+# Functions of tensors in torch's sense. The others are steps of a feature, which keeps autograd away from them.
+TENSOR_OPS = [op for op in OPS if op.module in ("ops", "gradients")]
+_TABLES = torch.float32, torch.float64
+_DTYPES = {"weights": _TABLES, "circuits": _TABLES, "htm": (torch.float32,)}
+
+
+def _adamw_samples(make):
+    def tensors():
+        return [make(7, 9), make(1100), make(2, 40)]
+
+    def squares():
+        return [tensor.abs() for tensor in tensors()]
+
+    for highest, clipping in ((None, ()), (squares(), (True, make(dtype=torch.float32).abs() + 1, 0.5))):
+        steps = [torch.full((), step, device=make.device) for step in (2.0, 2.0, 7.0)]
+        yield tensors(), tensors(), tensors(), squares(), highest, steps, 0.1, 0.9, 0.99, 1e-8, 0.01, *clipping
+
+
+def _norm_samples(make):
+    yield ([make(3, 5), make(1100), make()],)
+    yield [make(7, 9).t()], make(dtype=torch.float32).abs() + 1
+
+
+_UNDECLARED_SAMPLES = {"adamw_": _adamw_samples, "global_norm": _norm_samples}
+
+
+def dtypes_of(op):
+    return _DTYPES.get(op.module, FLOATS)
 
 
 def kernels(ops):
@@ -18,13 +49,27 @@ def kernels(ops):
 
 
 def is_differentiable(op, position, value):
+    if op not in TENSOR_OPS and not op.backward:
+        return False
     class_weights = op.name.endswith("cross_entropy") and op.parameters[position] == "weight"
     return torch.is_tensor(value) and value.is_floating_point() and position not in op.mutates and not class_weights
 
 
+def unbound_samples(op, device, dtype=torch.float32):
+    if op.opaque:
+        return map(copy.deepcopy, _slow_samples(op, device, dtype))
+    return iter((op.samples or _UNDECLARED_SAMPLES[op.name])(Make(device, dtype)))
+
+
+@functools.cache
+def _slow_samples(op, device, dtype):
+    """These train a model or compile a circuit."""
+    return list(op.samples(Make(device, dtype)))
+
+
 def samples(op, device, dtype=torch.float32, gradients=False):
     """Arguments, by position. Each call makes the same values afresh, so that each run can have its own."""
-    for sample in op.samples(Make(device, dtype)):
+    for sample in unbound_samples(op, device, dtype):
         args = op.bind(*sample)
         if gradients:
             for position, value in enumerate(args):
@@ -35,7 +80,16 @@ def samples(op, device, dtype=torch.float32, gradients=False):
 
 def results(op, run, args):
     out = run(*args)
-    return list(tensors_in([args[position] for position in op.written(args)] or [out]))
+    return list(tensors_in([args[position] for position in op.written(args) if position not in op.scratch] or [out]))
+
+
+def differentiable_sample(op, device, dtype=torch.float32):
+    """The first whose reference gives a gradient, or None."""
+    if op in TENSOR_OPS or op.backward:
+        for tried, fresh in zip(*(samples(op, device, dtype, gradients=True) for _ in range(2)), strict=True):
+            if any(out.requires_grad for out in results(op, op.call_reference, tried)):
+                return fresh
+    return None
 
 
 def gradients_of(outputs, args, incoming=None, **options):

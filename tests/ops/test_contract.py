@@ -1,5 +1,10 @@
-"""The contract of every op, driven by the ops' declarations."""
+"""The contract of every op, driven by the ops' declarations.
 
+Tests that take `call_path` run on the generated entry and on the plain one. The others are about the kernels, which
+the two share; HYBRID_PLAIN=1 runs those on the plain path too.
+"""
+
+import copy
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +13,42 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hybrid
-from hybrid.core.op import FLOATS
-from hybrid.core.samples import Make
 from hybrid.runtime.tensors import tensors_in
 from tests.accuracy import assert_accurate, widened
-from tests.ops.contract import TENSOR_OPS, assert_same_bits, gradients_of, is_differentiable, kernels, results, samples
+from tests.ops.contract import (
+    OPS,
+    TENSOR_OPS,
+    assert_same_bits,
+    differentiable_sample,
+    dtypes_of,
+    gradients_of,
+    is_differentiable,
+    kernels,
+    results,
+    samples,
+    unbound_samples,
+)
 
-pytestmark = pytest.mark.parametrize(("op", "backend"), kernels(TENSOR_OPS))
-every_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
+
+def for_kernels_of(ops):
+    return pytest.mark.parametrize(("op", "backend"), kernels(ops))
+
+
+def takes_floats(op):
+    return op.module != "htm" and any(each.is_floating_point() for each in tensors_in(next(samples(op, "cpu"))))
+
+
+DIFFERENTIABLE = [op for op in OPS if differentiable_sample(op, "cpu")]
+STEPS = [op for op in OPS if op not in TENSOR_OPS]
+every_kernel = for_kernels_of(OPS)
 
 
 def first_sample(op, device, **options):
     return next(samples(op, device, **options))
+
+
+def first_float(args):
+    return next(tensor for tensor in tensors_in(args) if tensor.is_floating_point())
 
 
 def forward_and_backward(op, run, args):
@@ -32,7 +61,7 @@ def check_against_torch(op, backend, make_args, reference=None):
         with hybrid.use(backend):
             got = forward_and_backward(op, op.call, ours)
         by_torch = forward_and_backward(op, reference or op.call_reference, theirs)
-        wide = forward_and_backward(op, op.call_reference, widened(exact))
+        wide = forward_and_backward(op, op.call_reference, widened(exact)) if len(dtypes_of(op)) > 1 else by_torch
         for which, triple in enumerate(zip(got, by_torch, wide, strict=True)):
             try:
                 assert_accurate(*triple, terms=next(tensors_in(ours)).numel())
@@ -43,7 +72,15 @@ def check_against_torch(op, backend, make_args, reference=None):
         assert_same_bits(*(list(tensors_in([args[position] for position in unwritten])) for args in (ours, theirs)))
 
 
-@every_dtype
+@pytest.mark.parametrize(
+    ("op", "backend", "dtype"),
+    [
+        pytest.param(*kernel.values, dtype, id=f"{kernel.id}-{dtype}")
+        for op in OPS
+        for kernel in kernels([op])
+        for dtype in dtypes_of(op)
+    ],
+)
 def test_results_and_gradients_are_as_accurate_as_torch(op, backend, device, dtype):
     def affordable():  # the interpreter is slow, so it gets the widest rows in one dtype only
         for args in samples(op, device, dtype, gradients=True):
@@ -53,15 +90,37 @@ def test_results_and_gradients_are_as_accurate_as_torch(op, backend, device, dty
     check_against_torch(op, backend, affordable)
 
 
+@every_kernel
+def test_repeated_calls_run_the_kernel_give_the_same_bits_and_count_their_writes(op, backend, device, call_path):
+    def run():
+        args = first_sample(op, device, gradients=True)
+        versions = [[tensor._version for tensor in tensors_in([value])] for value in args]
+        with hybrid.use(backend):
+            found = forward_and_backward(op, op.call, args)
+        for position, value in enumerate(args):
+            for tensor, before in zip(tensors_in([value]), versions[position], strict=True):
+                assert (tensor._version > before) == (position in op.mutates), op.parameters[position]
+        return found
+
+    hybrid.registry.forget_plans()
+    check_against_torch(op, backend, lambda: [first_sample(op, device, gradients=True)])
+    unrecorded = run()
+    with hybrid.record() as calls:
+        assert_same_bits(run(), unrecorded)
+    assert list(calls.backends[op.name]) == [backend]
+
+
+@for_kernels_of(filter(takes_floats, OPS))
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), float("-inf")])
 def test_nan_and_infinities_come_out_as_in_torch(op, backend, device, special, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its gelu(inf) is NaN, unlike torch's own
 
     def poisoned():
         # The interpreter is slow, so there the infinities skip some samples, and between them cover all.
-        chosen = slice(7) if device.type == "cuda" or special != special else slice(int(special < 0), 7, 2)
-        for args in list(itertools.islice(samples(op, device), 7))[chosen]:
-            first = next(tensors_in(args))
+        some = list(itertools.islice(samples(op, device), 7))
+        skips = device.type != "cuda" and special == special and len(some) > 1
+        for args in some[int(special < 0) :: 2] if skips else some:
+            first = first_float(args)
             if first.numel() > 2:
                 for share in (0.3, 0.95):
                     first[tuple(int(size * share) for size in first.shape)] = special
@@ -75,6 +134,7 @@ def test_nan_and_infinities_come_out_as_in_torch(op, backend, device, special, m
     check_against_torch(op, backend, poisoned, on_the_cpu if op.name.endswith("rms_norm") else None)
 
 
+@for_kernels_of(op for op in OPS if op.module not in ("htm", "weights"))  # their PTX has one width of offset
 def test_64_bit_offsets_give_the_same_bits(op, backend, device, monkeypatch):
     def run_some():
         hybrid.registry.forget_plans()
@@ -88,50 +148,80 @@ def test_64_bit_offsets_give_the_same_bits(op, backend, device, monkeypatch):
     assert_same_bits(wide, narrow)
 
 
+@for_kernels_of(DIFFERENTIABLE)
 def test_incoming_gradients_may_have_stride_0_and_stay_unchanged(op, backend, device):
     found = []
     for expand in (True, False):
-        args = first_sample(op, device, gradients=True)
+        args = differentiable_sample(op, device)
         with hybrid.use(backend):
             outputs = [out for out in results(op, op.call, args) if out.requires_grad]
         incoming = [out.new_full((), 2).expand(out.shape) if expand else torch.full_like(out, 2) for out in outputs]
         found.append(gradients_of(outputs, args, incoming))
         assert all((gradient == 2).all() for gradient in incoming)
+    assert found[0]
     torch.testing.assert_close(*found)
 
 
-def test_second_derivatives_are_right(op, backend, device):
+@for_kernels_of(DIFFERENTIABLE)
+def test_second_derivatives_are_right(op, backend, device, call_path):
     found = []
     for name in (backend, "torch"):
-        args = first_sample(op, device, dtype=torch.float64, gradients=True)
+        args = differentiable_sample(op, device, torch.float64)
         with hybrid.use(name):
             squares = [out * out for out in results(op, op.call, args)]
         found.append(gradients_of(gradients_of(squares, args, create_graph=True), args))
+    assert any(gradient.any() for gradient in found[0])
     torch.testing.assert_close(*found)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_recomputes_with_the_same_backend_outside_the_block(op, backend, device, reentrant):
-    def gradients(wrap):
-        args = first_sample(op, device, gradients=True)
+@for_kernels_of(op for op in TENSOR_OPS if op not in DIFFERENTIABLE)
+def test_a_result_without_a_derivative_is_a_constant_to_autograd(op, backend, device, call_path):
+    args = first_sample(op, device, dtype=torch.float64, gradients=True)
+    with hybrid.use(backend):
+        outputs = results(op, op.call, args)
+    assert not any(out.requires_grad for out in outputs)
+    x, factor = first_float(args), sum(out.sum() for out in outputs)
+    (slope,) = torch.autograd.grad((x * x).sum() * factor, x, create_graph=True)
+    expected = sum(out.sum() for out in results(op, op.call_reference, args))
+    assert expected != 0 and (torch.autograd.grad(slope.sum(), x)[0] == 2 * expected).all()
 
-        def function(*args):
-            fresh = [value.clone() if position in op.written(args) else value for position, value in enumerate(args)]
-            return sum((out * out).sum() for out in results(op, op.call, fresh))
+
+@every_kernel
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_recomputes_with_the_same_backend_outside_the_block(op, backend, device, reentrant, call_path):
+    def gradients(wrap):
+        args = differentiable_sample(op, device) or first_sample(op, device)
+        scale = torch.ones((), device=device, requires_grad=True)  # so that every op has something to recompute for
+
+        def function(scale, *args):
+            fresh = [copy.deepcopy(value) if at in op.mutates else value for at, value in enumerate(args)]
+            return sum((out * scale).nan_to_num(0, 0, 0).square().sum() for out in results(op, op.call, fresh))
 
         with hybrid.use(backend):
-            loss = wrap(function, *args)
-        if loss.requires_grad:
-            loss.backward()
-        return [loss] + [tensor.grad for tensor in tensors_in(args) if tensor.requires_grad]
+            loss = wrap(function, scale, *args)
+        loss.backward()
+        return [loss, scale.grad] + [tensor.grad for tensor in tensors_in(args) if tensor.requires_grad]
 
-    plain = gradients(lambda function, *args: function(*args))
-    if len(plain) > 1 and plain[0].requires_grad:
-        assert_same_bits(gradients(lambda *args: checkpoint(*args, use_reentrant=reentrant)), plain)
+    hybrid.registry.forget_plans()  # the forward pass then plans, and its recomputation does not
+    with hybrid.record() as twice:
+        recomputed = gradients(lambda *args: checkpoint(*args, use_reentrant=reentrant))
+    with hybrid.record() as once:
+        assert_same_bits(recomputed, gradients(lambda function, *args: function(*args)))
+    assert twice.backends[op.name] == {backend: once[op.name] + 1}
 
 
-@pytest.mark.parametrize("with_gradients", [False, True])
-def test_compiles_as_one_graph(op, backend, device, with_gradients):
+@pytest.mark.parametrize(
+    ("op", "backend", "with_gradients", "call_path"),
+    [
+        pytest.param(*kernel.values, gradients, path, id=f"{kernel.id}-{gradients}-{path}")
+        for op in OPS
+        for kernel in kernels([op])
+        for gradients, path in [(False, "fast"), (True, "fast"), (op in DIFFERENTIABLE, "plain")]
+        if op in TENSOR_OPS or op in DIFFERENTIABLE or not gradients
+    ],
+    indirect=["call_path"],
+)
+def test_compiles_as_one_graph(op, backend, device, with_gradients, call_path):
     torch.compiler.reset()
 
     def forced(*args):
@@ -139,30 +229,54 @@ def test_compiles_as_one_graph(op, backend, device, with_gradients):
             return op(*args)
 
     def run(call):
-        args = next(iter(op.samples(Make(device))))
+        args = next(unbound_samples(op, device))
         bound = op.bind(*args)
         for position, value in enumerate(bound):
             if is_differentiable(op, position, value):
                 value.requires_grad_(with_gradients)
         return forward_and_backward(op, lambda *_: call(*args), bound)
 
-    compiler = "inductor" if device.type == "cuda" else "aot_eager"
+    # Inductor takes seconds. It sees the same graph on both paths, and the features' tests give it their steps.
+    compiler = "inductor" if device.type == "cuda" and op in TENSOR_OPS and call_path == "fast" else "aot_eager"
     torch.testing.assert_close(run(torch.compile(forced, fullgraph=True, backend=compiler)), run(forced))
 
 
-def test_threads_give_the_same_bits(op, backend, device):
+@every_kernel
+def test_threads_give_the_same_bits(op, backend, device, call_path):
     def run(_):
         with hybrid.use(backend):
             return results(op, op.call, first_sample(op, device))
 
-    expected = run(0)
-    with ThreadPoolExecutor(4) as pool:
-        for got in pool.map(run, range(4)):
+    expected, threads = run(0), 4 if device.type == "cuda" else 2
+    # The bits of torch's own products on the CPU depend on its number of threads, which a new thread does not inherit.
+    with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=[torch.get_num_threads()]) as pool:
+        for got in pool.map(run, range(threads)):
             assert_same_bits(got, expected)
 
 
+@every_kernel
+def test_freed_storage_is_an_error_that_names_the_argument(op, backend, device, call_path):
+    args = first_sample(op, device)
+    position, tensor = next((at, tensor) for at, value in enumerate(args) for tensor in tensors_in([value]))
+    with hybrid.use(backend):
+        op.call(*args)
+        tensor.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match=f"storage of {op.parameters[position]} was freed"):
+            op.call(*args)
+
+
+@for_kernels_of(STEPS)
+def test_autocast_leaves_a_features_steps_alone(op, backend, device):
+    plain, cast = first_sample(op, device), first_sample(op, device)
+    with hybrid.use(backend):
+        expected = results(op, op.call, plain)
+        with torch.autocast(device.type, torch.bfloat16):
+            assert_same_bits(results(op, op.call, cast), expected)
+
+
 @pytest.mark.gpu
-def test_autocast_gives_torchs_dtypes(op, backend, device):
+@for_kernels_of(TENSOR_OPS)
+def test_autocast_gives_torchs_dtypes(op, backend, device, call_path):
     with torch.autocast("cuda", torch.bfloat16):
         check = [first_sample(op, device, dtype=torch.bfloat16, gradients=True) for _ in range(3)]
         with hybrid.use(backend):
@@ -174,7 +288,8 @@ def test_autocast_gives_torchs_dtypes(op, backend, device):
 
 
 @pytest.mark.gpu
-def test_a_captured_graph_sees_new_inputs_and_nothing_syncs(op, backend, device):
+@for_kernels_of(TENSOR_OPS)
+def test_a_captured_graph_sees_new_inputs_and_nothing_syncs(op, backend, device, call_path):
     forward_and_backward(op, op.call_reference, first_sample(op, device, gradients=True))  # cuBLAS cannot start in one
     for args in itertools.islice(samples(op, device, gradients=True), 5):
         if not next(tensors_in(args)).numel():
@@ -201,17 +316,35 @@ def test_a_captured_graph_sees_new_inputs_and_nothing_syncs(op, backend, device)
 
 
 @pytest.mark.gpu
-def test_runs_on_the_current_stream(op, backend, device):
+@for_kernels_of(STEPS)
+def test_a_captured_step_replays_on_new_inputs_and_nothing_syncs(op, backend, device, call_path):
+    args, graph = first_sample(op, device), torch.cuda.CUDAGraph()
+    with hybrid.use(backend):
+        op.call(*first_sample(op, device))  # cuBLAS cannot start in a graph
+        with torch.cuda.graph(graph):
+            captured = results(op, op.call, args)
+        for tensor in tensors_in(args):
+            if tensor.is_floating_point():
+                tensor.mul_(0.5)
+        fresh = copy.deepcopy(args)
+        graph.replay()
+        assert_same_bits(captured, results(op, op.call, fresh))
+
+
+@pytest.mark.gpu
+@every_kernel
+def test_runs_on_the_current_stream(op, backend, device, call_path):
     with hybrid.use(backend):
         expected = results(op, op.call, first_sample(op, device))
         args = first_sample(op, device)
-        last = [tensor for tensor in tensors_in(args) if tensor.is_floating_point()][-1]
-        values = last.clone()
-        last.zero_()
+        tensors = list(tensors_in(args))
+        late = [tensor for tensor in tensors if tensor.is_floating_point()][-1] if op in TENSOR_OPS else tensors[0]
+        values = late.clone()
+        late.zero_()
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda._sleep(20_000_000)
-            last.copy_(values)
+            late.copy_(values)
             got = results(op, op.call, args)
     torch.cuda.synchronize()
     assert_same_bits(got, expected)
