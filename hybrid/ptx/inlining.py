@@ -79,6 +79,10 @@ def _frame(call: re.Match[str], function: _Function[Tag], suffix: str) -> tuple[
     if call["guard"]:
         outer.append(f"@{'' if call['negated'] else '!'}{call['guard']} bra SKIP{suffix};")
     for (kind, name), argument in zip(function.parameters, arguments, strict=True):
+        # The call overwrites this register anyway, so the body works in it: ptxas would keep a loop counter's copy.
+        # An untyped parameter is copied, since the body may use it in ways that the caller's type forbids.
+        if name == argument.strip() and name in map(str.strip, results) and not kind.startswith(".b"):
+            continue
         outer.append(f".reg {kind} {name}{suffix}; mov{kind} {name}{suffix}, {argument};")
         inner.append(f".reg {kind} {name}; mov{kind} {name}, {name}{suffix};")
     for (kind, name), result in zip(function.results, results, strict=True):
