@@ -69,7 +69,8 @@ def _load(source: tl.tuple, first: tl.tensor, end: tl.tensor, KIND: tl.constexpr
         if KIND == "amin":
             x *= -1
         parts += (Loaded(x, inside, column[None, :]),)
-    return [Loaded(*each) for each in parts]  # in Triton 3.6, += drops the fields' names
+    # In Triton 3.6, += drops the fields' names.
+    return [Loaded(*each) for each in parts]  # type: ignore[var-annotated]
 
 
 @triton.jit

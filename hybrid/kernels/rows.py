@@ -76,7 +76,8 @@ def place(tile_row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.constexp
         column = head + first + lane
         exists = real & (chunk == 0) & (lane < 2 * VECTOR) & (column >= 0) & (column < width)
         parts += (Part(row, column, exists, head + first, start + first, lane, head, first),)
-    return [Part(*part) for part in parts]  # in Triton 3.6, += drops the fields' names
+    # In Triton 3.6, += drops the fields' names.
+    return [Part(*part) for part in parts]  # type: ignore[var-annotated]
 
 
 @triton.jit
