@@ -12,7 +12,7 @@ from hybrid import circuits, weights
 from hybrid.circuits.queries import launches
 from hybrid.circuits.queries.gradient import circuit_gradient
 from hybrid.circuits.queries.ops import circuit_evaluate
-from hybrid.core import dispatch
+from hybrid.core import planning
 from hybrid.core.samples import Make
 from hybrid.core.tracing import flatten
 from tests.ops.contract import assert_same_bits
@@ -104,8 +104,12 @@ def test_the_backward_pass_keeps_the_backend(backend, expected, ptx_device, monk
     logits, seen = torch.randn(3, 5, device=ptx_device, requires_grad=True), []
     with hybrid.use(backend):
         total = circuits.exactly_one(5).to(ptx_device).log_wmc(logits, -logits)
-    plan_of = dispatch.plan_of
-    monkeypatch.setattr(dispatch, "plan_of", lambda *args: seen.append(args[1].backend) or plan_of(*args))
+    plan_of = planning.plan_of
+    monkeypatch.setattr(
+        planning,
+        "plan_of",
+        lambda op, entry, *args, **options: seen.append(entry.backend) or plan_of(op, entry, *args, **options),
+    )
     hybrid.registry.forget_plans()
     total.sum().backward()
     assert seen == [expected]

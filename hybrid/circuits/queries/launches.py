@@ -130,7 +130,8 @@ def defines(dtype: torch.dtype, in_shared: bool, tile_rows: int) -> dict[str, An
 
 
 def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
-    job, example, question = _job(*args), args[0], args[-1]
+    example, *_, value_nodes, question = args
+    job = _job(*args)
     total_shape, flows_shape = example.shape[:-1], (0 if question == "count" else 2, *example.shape)
     new_total, new_flows = (allocator(example.device, shape, example.dtype) for shape in (total_shape, flows_shape))
     if not job.rows:
@@ -145,7 +146,7 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
 
     tile_rows, threads, teams, team_blocks = SHAPES[variant](job, resident)
     kernel, tile_bytes = kernel_for(tile_rows), tile_rows * job.row_bytes
-    sizes = job.rows, example.shape[-1], job.levels, args[-2], QUESTIONS.index(question), tile_bytes, team_blocks
+    sizes = job.rows, example.shape[-1], job.levels, value_nodes, QUESTIONS.index(question), tile_bytes, team_blocks
     new_scratch = allocator(example.device, [teams * tile_bytes], torch.uint8)
 
     def launch(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Any:
