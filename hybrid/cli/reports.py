@@ -72,7 +72,8 @@ def kernels(names: Sequence[str], backend: str | None) -> list[Row]:
 
 def op_table() -> str:
     lines = ["| op | does | kernels |", "|---|---|---|"]
-    for op in (op for op in ops_by_name.values() if op.module == "ops"):
+    public = (op for op in ops_by_name.values() if op.module == "ops")
+    for op in sorted(public, key=lambda op: op.reference.__module__):  # by family, whatever was imported first
         bare = [parameter.replace(annotation=parameter.empty) for parameter in op.signature.parameters.values()]
         summary = " ".join((inspect.getdoc(op.reference) or "").split("\n\n")[0].split())
         backends = ", ".join(row["backend"] for row in kernels([op.name], None))
