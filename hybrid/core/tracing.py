@@ -7,7 +7,7 @@ them together again, so an op needs no annotations.
 import ast
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -55,18 +55,18 @@ _parse = functools.lru_cache(1024)(ast.literal_eval)
 
 
 def _unflatten(form: str, **lists: Sequence[Any]) -> tuple[Any, ...]:
-    remaining = {kind: iter(values) for kind, values in lists.items()}
+    return _build(_parse(form), {kind: iter(values) for kind, values in lists.items()})
 
-    def build(node: Any) -> Any:
-        if isinstance(node, tuple | list):
-            return type(node)(map(build, node))
-        if not isinstance(node, str):
-            return node
-        if node in remaining:
-            return next(remaining[node])
-        return node[1:] if node.startswith("=") else getattr(torch, node.removeprefix("torch."))
 
-    return build(_parse(form))
+def _build(node: Any, remaining: dict[str, Iterator[Any]]) -> Any:
+    """Not a closure, which would refer to itself and so keep the tensors alive: CUDA graphs then miscount them."""
+    if isinstance(node, tuple | list):
+        return type(node)([_build(child, remaining) for child in node])
+    if not isinstance(node, str):
+        return node
+    if node in remaining:
+        return next(remaining[node])
+    return node[1:] if node.startswith("=") else getattr(torch, node.removeprefix("torch."))
 
 
 def call(op: Declaration, args: tuple[Any, ...], choice: str) -> Any:
