@@ -1,13 +1,16 @@
-"""activation(gate) * up and its gradients, on the pointwise kernel."""
+"""activation(gate) * up and its gradients."""
+
+from collections.abc import Callable
+from typing import Any
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels import pointwise
-from hybrid.kernels.launch import Constants, Launch
-from hybrid.kernels.numeric import compute_type, divide, exp
-from hybrid.runtime.strides import Operand
+from hybrid.kernels.launch import Constants, Launch, prepare
+from hybrid.kernels.numeric import compute_type, convert, divide, exp, store
+from hybrid.runtime.strides import Operand, allocator, ceil_div
 
 
 @triton.jit
@@ -61,3 +64,37 @@ def plan(like: Tensor, outputs: list[Operand], inputs: list[Operand], activation
     formula, dtype = _backward if len(inputs) == 3 else _forward, outputs[0].dtype
     options = Constants(activation=activation, precise=dtype.itemsize > 2)
     return pointwise.plan(formula, like.device, like.shape, outputs, inputs, compute_type(dtype), options=options)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def joined_backward(
+    out: tl.tensor, product: tl.tensor, joined: tl.tensor, grad: tl.tensor, rows: int, OPTIONS: tl.constexpr
+) -> None:
+    """A row of `joined` and of `out` is the gate's half and then up's."""
+    across: tl.constexpr = (OPTIONS.width + OPTIONS.columns - 1) // OPTIONS.columns
+    row = (tl.program_id(0) // across * OPTIONS.rows + tl.arange(0, OPTIONS.rows)).to(tl.int64)[:, None]
+    column = (tl.program_id(0) % across * OPTIONS.columns + tl.arange(0, OPTIONS.columns))[None, :]
+    exists, half, whole = (row < rows) & (column < OPTIONS.width), row * OPTIONS.width, row * (2 * OPTIONS.width)
+    gate = convert(tl.load(joined + whole + column, exists), OPTIONS.compute)
+    up = convert(tl.load(joined + whole + OPTIONS.width + column, exists), OPTIONS.compute)
+    incoming = convert(tl.load(grad + half + column, exists), OPTIONS.compute)
+    value, slope = _activate(gate, OPTIONS)
+    store(out + whole + column, incoming * up * slope, exists)
+    store(out + whole + OPTIONS.width + column, incoming * value, exists)
+    store(product + half + column, value * up, exists)
+
+
+def plan_joined_backward(joined: Tensor, grad: Tensor, activation: str) -> Callable[..., Any]:
+    (rows, width), dtype = grad.shape, grad.dtype
+    columns = next(count for count in (1024, 512, 256, 128) if width % count == 0 or count == 128)
+    tile = {"width": width, "rows": 1024 // columns, "columns": columns, "compute": compute_type(dtype)}
+    options = Constants(activation=activation, precise=dtype.itemsize > 2, **tile)
+    programs = ceil_div(rows, tile["rows"]) * ceil_div(width, columns)
+    launch = prepare(joined_backward, grad.device, programs, [dtype, dtype, joined, grad], rows=rows, OPTIONS=options)
+    new_out, new_product = (allocator(grad.device, each.shape, dtype) for each in (joined, grad))
+
+    def run(joined: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+        launch(out := new_out(), product := new_product(), joined, grad)
+        return out, product
+
+    return run

@@ -25,7 +25,7 @@ def _check(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> None:
                 raise ValueError(f"rope: {angle_name} must be {wanted} to match {name}, not {list(angle.shape)}")
 
 
-def _turned(x: Tensor) -> Tensor:
+def turned(x: Tensor) -> Tensor:
     half = x.shape[-1] // 2
     return torch.cat([-x[..., half:], x[..., :half]], -1)
 
@@ -37,7 +37,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
     """
     _check(q, k, cos, sin)
     cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
-    return q * cos + _turned(q) * sin, k * cos + _turned(k) * sin
+    return q * cos + turned(q) * sin, k * cos + turned(k) * sin
 
 
 def _rope_backward(
@@ -45,7 +45,7 @@ def _rope_backward(
 ) -> Pair:
     """The gradients by `q` and `k`."""
     cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
-    return (for_q * cos - _turned(for_q * sin)).to(q_dtype), (for_k * cos - _turned(for_k * sin)).to(k_dtype)
+    return (for_q * cos - turned(for_q * sin)).to(q_dtype), (for_k * cos - turned(for_k * sin)).to(k_dtype)
 
 
 def _empty(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -72,7 +72,7 @@ def _backward(grads: Pair, results: Any, q: Any, k: Any, cos: Tensor, sin: Tenso
         sums = [(grad.to(wide) * x).sum(1).sum_to_size(angle.shape) for grad, x in zip(grads, factors, strict=True)]
         return (sums[0] + sums[1]).to(angle.dtype)
 
-    return *found, by_angle(cos, (q, k)), by_angle(sin, (_turned(q), _turned(k)))
+    return *found, by_angle(cos, (q, k)), by_angle(sin, (turned(q), turned(k)))
 
 
 def _saves(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Sequence[str]:

@@ -1,0 +1,1 @@
+"""Causal attention over a flat row of tokens that holds many samples."""

@@ -1,0 +1,1 @@
+"""Dropout that a seed repeats."""

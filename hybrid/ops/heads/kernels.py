@@ -1,0 +1,172 @@
+"""A program takes some heads of q, of k or of v. It holds each head as the two halves that rope pairs."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from hybrid.kernels.launch import Constants, Launch, prepare
+from hybrid.kernels.numeric import compute_type, convert, inverse_root, store
+from hybrid.runtime.strides import accumulator, allocator, ceil_div, ceil_power_of_2
+
+PAIRS = 1024  # a program
+Optional = Tensor | None
+
+
+class Places(NamedTuple):
+    """Where a tile's first halves lie."""
+
+    joined: tl.tensor
+    own: tl.tensor  # in q, k or v
+    angle: tl.tensor
+    exists: tl.tensor
+
+
+@triton.jit
+def _places(tile: tl.tensor, tokens: int, BEFORE: tl.constexpr, HEADS: tl.constexpr, S: tl.constexpr) -> Places:
+    """For a part with `HEADS` heads, of which `BEFORE` others come first in the joined row."""
+    row, column = (tile * S.rows + tl.arange(0, S.rows))[:, None], tl.arange(0, S.columns)[None, :]
+    token, head = (row // HEADS).to(tl.int64), row % HEADS
+    joined = (token * (S.heads + 2 * S.groups) + BEFORE + head) * (2 * S.half) + column
+    own, angle = row.to(tl.int64) * (2 * S.half) + column, token * (2 * S.half) + column
+    return Places(joined, own, angle, (token < tokens) & (column < S.half))
+
+
+@triton.jit
+def _load(pointers: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    return convert(tl.load(pointers, exists, 0), S.compute), convert(tl.load(pointers + S.half, exists, 0), S.compute)
+
+
+@triton.jit
+def _store(pointers: tl.tensor, halves: tl.tuple, exists: tl.tensor, S: tl.constexpr) -> None:
+    store(pointers, halves[0], exists)
+    store(pointers + S.half, halves[1], exists)
+
+
+@triton.jit
+def _weights(weight: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    column = tl.arange(0, S.columns)[None, :]
+    return _load(weight + column, column < S.half, S)
+
+
+@triton.jit
+def _normed(x1: tl.tensor, x2: tl.tensor, eps: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    mean = tl.sum(x1 * x1 + x2 * x2, 1, keep_dims=True) / (2 * S.half)
+    scale = tl.where(exists, inverse_root(mean + tl.cast(eps, S.compute)), 0)
+    return x1 * scale, x2 * scale, scale
+
+
+@triton.jit
+def _rotate(out: tl.tensor, weight: tl.tensor, inputs: tl.tuple, at: Places, S: tl.constexpr) -> None:
+    joined, cos, sin, eps = inputs
+    x1, x2 = _load(joined + at.joined, at.exists, S)
+    cos1, cos2 = _load(cos + at.angle, at.exists, S)
+    sin1, sin2 = _load(sin + at.angle, at.exists, S)
+    if weight is not None:
+        w1, w2 = _weights(weight, S)
+        x1, x2, _ = _normed(x1, x2, eps, at.exists, S)
+        x1, x2 = x1 * w1, x2 * w2
+    _store(out + at.own, (x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2), at.exists, S)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def split_heads(
+    q: tl.tensor, k: tl.tensor, v: tl.tensor, joined: tl.tensor, cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor,
+    k_weight: tl.tensor, eps: tl.tensor, tokens: int, S: tl.constexpr,
+) -> None:  # fmt: skip
+    tile, q_tiles, k_tiles = tl.program_id(0), tl.cdiv(tokens * S.heads, S.rows), tl.cdiv(tokens * S.groups, S.rows)
+    if tile < q_tiles:
+        _rotate(q, q_weight, (joined, cos, sin, eps), _places(tile, tokens, 0, S.heads, S), S)
+    elif tile < q_tiles + k_tiles:
+        _rotate(k, k_weight, (joined, cos, sin, eps), _places(tile - q_tiles, tokens, S.heads, S.groups, S), S)
+    else:
+        at = _places(tile - q_tiles - k_tiles, tokens, S.heads + S.groups, S.groups, S)
+        _store(v + at.own, _load(joined + at.joined, at.exists, S), at.exists, S)
+
+
+@triton.jit
+def _rotate_back(
+    out: tl.tensor, shares: tl.tensor, grad: tl.tensor, joined: tl.tensor, weight: tl.tensor, inputs: tl.tuple,
+    at: Places, S: tl.constexpr,
+) -> None:  # fmt: skip
+    cos, sin, eps = inputs
+    y1, y2 = _load(grad + at.own, at.exists, S)
+    cos1, cos2 = _load(cos + at.angle, at.exists, S)
+    sin1, sin2 = _load(sin + at.angle, at.exists, S)
+    g1, g2 = y1 * cos1 + y2 * sin2, y2 * cos2 - y1 * sin1
+    if joined is not None:
+        x1, x2 = _load(joined + at.joined, at.exists, S)
+        x1, x2, scale = _normed(x1, x2, eps, at.exists, S)
+        if shares is not None:
+            column, own = tl.arange(0, S.columns), shares + tl.program_id(0).to(tl.int64) * (2 * S.half)
+            _store(own + column, (tl.sum(g1 * x1, 0), tl.sum(g2 * x2, 0)), column < S.half, S)
+        w1, w2 = _weights(weight, S)
+        g1, g2 = g1 * w1, g2 * w2
+        slope = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / (2 * S.half)
+        g1, g2 = (g1 - x1 * slope) * scale, (g2 - x2 * slope) * scale
+    _store(out + at.joined, (g1, g2), at.exists, S)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def join_heads(
+    out: tl.tensor, shares: tl.tensor, for_q: tl.tensor, for_k: tl.tensor, for_v: tl.tensor, joined: tl.tensor,
+    cos: tl.tensor, sin: tl.tensor, q_weight: tl.tensor, k_weight: tl.tensor, eps: tl.tensor, tokens: int,
+    S: tl.constexpr,
+) -> None:  # fmt: skip
+    """`shares` gets each program's part of a weight's gradient."""
+    tile, q_tiles, k_tiles = tl.program_id(0), tl.cdiv(tokens * S.heads, S.rows), tl.cdiv(tokens * S.groups, S.rows)
+    if tile < q_tiles:
+        _rotate_back(out, shares, for_q, joined, q_weight, (cos, sin, eps), _places(tile, tokens, 0, S.heads, S), S)
+    elif tile < q_tiles + k_tiles:
+        of_k = _places(tile - q_tiles, tokens, S.heads, S.groups, S)
+        _rotate_back(out, shares, for_k, joined, k_weight, (cos, sin, eps), of_k, S)
+    else:
+        at = _places(tile - q_tiles - k_tiles, tokens, S.heads + S.groups, S.groups, S)
+        _store(out + at.joined, _load(for_v + at.own, at.exists, S), at.exists, S)
+
+
+def _prepare(kernel: Any, examples: list[Any], cos: Tensor, heads: int, groups: int) -> tuple[Launch, int, int]:
+    """The launch, and how many programs q and k each have. The first example is the results' dtype."""
+    tokens, half = len(cos), cos.shape[1] // 2
+    columns = ceil_power_of_2(half)
+    rows = PAIRS // columns
+    q_tiles, k_tiles = ceil_div(tokens * heads, rows), ceil_div(tokens * groups, rows)
+    shape = Constants(heads=heads, groups=groups, half=half, rows=rows, columns=columns, compute=compute_type(examples[0]))
+    return prepare(kernel, cos.device, q_tiles + 2 * k_tiles, examples, tokens=tokens, S=shape), q_tiles, k_tiles
+
+
+def plan_forward(
+    joined: Tensor, cos: Tensor, sin: Tensor, q_weight: Optional, k_weight: Optional, groups: int, eps: float
+) -> Callable[..., Any]:
+    (tokens, dim), eps = cos.shape, float(eps)
+    heads = joined.shape[1] // dim - 2 * groups
+    examples = [*[joined.dtype] * 3, joined, cos, sin, q_weight, k_weight, eps]
+    launch, _, _ = _prepare(split_heads, examples, cos, heads, groups)
+    new_q, new_k = (allocator(joined.device, [tokens, count, dim], joined.dtype) for count in (heads, groups))
+
+    def run(joined: Tensor, cos: Tensor, sin: Tensor, q_weight: Optional, k_weight: Optional, *options: Any) -> Any:
+        launch(q := new_q(), k := new_k(), v := new_k(), joined, cos, sin, q_weight, k_weight, eps)
+        return q, k, v
+
+    return run
+
+
+def plan_backward(
+    for_q: Tensor, for_k: Tensor, for_v: Tensor, joined: Optional, cos: Tensor, sin: Tensor, q_weight: Optional,
+    k_weight: Optional, eps: float, by_weights: bool,
+) -> Callable[..., Any]:  # fmt: skip
+    (tokens, heads, dim), groups, eps, wide = for_q.shape, for_k.shape[1], float(eps), accumulator(for_q.dtype)
+    examples = [for_q.dtype, wide if by_weights else None, for_q, for_k, for_v, joined, cos, sin, q_weight, k_weight]
+    launch, q_tiles, k_tiles = _prepare(join_heads, [*examples, eps], cos, heads, groups)
+    new_out = allocator(for_q.device, [tokens, (heads + 2 * groups) * dim], for_q.dtype)
+    new_shares = allocator(for_q.device, [q_tiles + k_tiles, dim], wide)
+
+    def run(*args: Any) -> Any:
+        out, shares = new_out(), new_shares() if by_weights else None
+        launch(out, shares, *args[:-2], eps)
+        return out if shares is None else (out, shares[:q_tiles].sum(0), shares[q_tiles:].sum(0))
+
+    return run
