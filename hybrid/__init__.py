@@ -10,7 +10,7 @@ from hybrid.core.registry import KernelId, KernelNotFound
 from hybrid.fusion.elementwise import elementwise
 from hybrid.measure.inspection import compare, explain
 from hybrid.measure.tuning import tune
-from hybrid.models.patching import patch
+from hybrid.models.patching import patch, unpatch
 from hybrid.runtime.version import VERSION
 
 __version__ = VERSION
@@ -35,6 +35,7 @@ __all__ = [
     "record",
     "registry",
     "tune",
+    "unpatch",
     "use",
     "weights",
 ]

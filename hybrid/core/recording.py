@@ -58,6 +58,18 @@ def record() -> Iterator[Calls]:
             open_records[:] = [each for each in open_records if each is not calls]
 
 
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """Keeps the block's ops out of the records that are open, for ops that are only captured or rehearsed."""
+    with _lock:
+        outer, open_records[:] = open_records[:], []
+    try:
+        yield
+    finally:
+        with _lock:
+            open_records.extend(outer)
+
+
 def note(op: str, label: str, times: int = 1) -> None:
     with _lock:
         for calls in open_records:

@@ -2,68 +2,102 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers.loss.loss_utils import ForCausalLMLoss
-from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hybrid import ops
-from hybrid.models import sharded
-from hybrid.models.forwards import is_plain_linear, is_unaltered_linear
+from hybrid.models.flat import obstacles, tokens
+from hybrid.models.flat.backbone import READ
+from hybrid.models.installing import Method, is_plain_linear, is_unaltered_linear, patch_of
+from hybrid.models.recognition.head import Head
+from hybrid.models.single import sharded
 
-_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
-
-def obstacle(model: Any, between_calls: bool = False) -> str | None:
+def obstacle(found: Head, model: Any, between_calls: bool = False) -> str | None:
     """Why the model needs its logits for the loss, as it stands now."""
     head = model.lm_head
     # Where FSDP2 shards it with a module around it, the weight is whole during each call.
     gathered_later = between_calls and is_unaltered_linear(head) and sharded.has_plain_shards(head.weight)
     if not (gathered_later or is_plain_linear(head) or sharded.is_sharded_linear(head)):
         return "lm_head is hooked, adapted, quantized or tensor-parallel"
-    if model.loss_function is not ForCausalLMLoss:
+    if model.loss_function is not found.loss_function:
         return "the model has its own loss_function"
     return None
 
 
-def causal_lm_forward(parameters: tuple[str, ...], model: Any, *args: Any, **kwargs: Any) -> Any:
-    inputs = {**dict(zip(parameters, args, strict=False)), **kwargs}
+class Targets:
+    """Each position's label, and where the host may know it, which positions have one."""
+
+    def __init__(self, labels: Tensor, options: dict[str, Any], shape: tuple[int, ...]) -> None:
+        self.ignored, self.shape, target = options.get("ignore_index", -100), shape, options.get("shift_labels")
+        self.labels = functional.pad(labels[..., 1:], (0, 1), value=self.ignored) if target is None else target
+        if self.labels.numel() != shape[0] * shape[1]:
+            raise ValueError(f"labels of shape {tuple(self.labels.shape)} do not match {shape} tokens")
+        readable = not torch.compiler.is_compiling() and not obstacles.is_traced_or_captured()
+        self.on_host = tokens.OnHost(self.labels) if readable and obstacles.is_ordinary(self.labels) else None
+
+    def labelled(self) -> np.ndarray:
+        known = self.on_host
+        return np.ones(self.shape, bool) if known is None else known.read().reshape(self.shape) != self.ignored
+
+    def select(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The labelled rows and their labels, filled up with ignored ones to a size that compiles nothing new."""
+        hidden = hidden.flatten(0, 1)
+        if self.on_host is None:
+            return hidden, self.labels.flatten().to(hidden.device)
+        rows = np.flatnonzero(self.labelled())
+        count = tokens.rounded(len(rows), hidden.device)
+        if count == len(hidden):
+            return hidden, self.labels.flatten().to(hidden.device)
+        table = np.stack([np.zeros(count, np.int64), np.full(count, self.ignored)])
+        table[:, : len(rows)] = rows, self.on_host.read().ravel()[rows]
+        index, labels = tokens.to_device(table, hidden.device)
+        return functional.pad(hidden.index_select(0, index[: len(rows)]), (0, 0, 0, count - len(rows))), labels
+
+
+def _only_we_read(backbone: Any) -> bool:
+    patch = patch_of(backbone)
+    ours = patch is not None and patch.role == "backbone" and isinstance(vars(backbone).get("forward"), Method)
+    return ours and sharded.has_only_fsdp_hooks(backbone) and not isinstance(patch.found(backbone), str)  # type: ignore[union-attr]
+
+
+def causal_lm_forward(found: Head, model: Any, *args: Any, **kwargs: Any) -> Any:
+    inputs = {**dict(zip(found.parameters, args, strict=False)), **kwargs}
     well_formed = len(inputs) == len(args) + len(kwargs)  # otherwise transformers' forward raises
     labels, kept, as_dict = inputs.pop("labels", None), inputs.pop("logits_to_keep", 0), inputs.pop("return_dict", None)
     # A tuple has no place for missing logits: what follows them would move up.
     as_dict = model.config.return_dict if as_dict is None else as_dict
     only_loss = model.training and labels is not None and as_dict and isinstance(kept, int) and kept == 0
-    if not well_formed or not only_loss or obstacle(model):
+    given = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
+    if not well_formed or not only_loss or given is None or given.dim() < 2 or obstacle(found, model):
         return type(model).forward(model, *args, **kwargs)
-    outputs = model.model(**inputs, return_dict=True)
-    hidden, head = outputs.last_hidden_state, model.lm_head
+    targets, head = Targets(labels, inputs, tuple(given.shape[:2])), model.lm_head
+    read = {READ: targets.labelled} if _only_we_read(model.model) else {}
+    outputs = model.model(**inputs, **read, return_dict=True)
+
+    def loss_of(hidden: Tensor) -> Tensor:
+        return _loss(hidden, head, targets, inputs.get("num_items_in_batch"))
+
     if type(head) is torch.nn.Linear:
-        loss = _loss(hidden, head, labels, inputs)
-    else:
-        loss = sharded.call_as_forward(head, lambda hidden: _loss(hidden, head, labels, inputs), hidden)
-    return CausalLMOutputWithPast(
-        loss=loss,
-        hidden_states=outputs.hidden_states,
-        attentions=outputs.attentions,
-        **{_CACHE: getattr(outputs, _CACHE)},
-    )
+        loss = loss_of(outputs.last_hidden_state)
+    else:  # An output_dtype that was meant for logits must not round a loss. FSDP2 hooks it before it casts it.
+        cast, loss = sharded.call_as_forward(head, loss_of, outputs.last_hidden_state)
+        loss = cast if cast.dtype == loss.dtype else loss
+    others = {name: getattr(outputs, name) for name in ("hidden_states", "attentions", found.cache)}
+    return found.output(loss=loss, **others)
 
 
-def _loss(hidden: Tensor, head: Any, labels: Tensor, options: dict[str, Any]) -> Any:
-    ignored, items = options.get("ignore_index", -100), options.get("num_items_in_batch")
-    target = options.get("shift_labels")
-    if target is None:
-        target = functional.pad(labels[..., 1:], (0, 1), value=ignored)
-    if target.numel() != hidden.shape[0] * hidden.shape[1]:
-        raise ValueError(f"labels of shape {tuple(target.shape)} do not match {tuple(hidden.shape[:2])} tokens")
+def _loss(hidden: Tensor, head: Any, targets: Targets, items: Any) -> Tensor:
+    hidden, labels = targets.select(hidden)
     loss = ops.linear_cross_entropy(
-        hidden.flatten(0, 1),
+        hidden,
         head.weight,
-        target.flatten().to(hidden.device),
+        labels,
         linear_bias=head.bias,
         reduction="mean" if items is None else "sum",
-        ignore_index=ignored,
+        ignore_index=targets.ignored,
         dtype=torch.float32,
     )
     if items is None:

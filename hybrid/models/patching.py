@@ -1,109 +1,93 @@
-"""`hybrid.patch`: puts our ops into one model, and reports what it did."""
+"""`hybrid.patch` and `hybrid.unpatch`."""
 
-import inspect
-import re
-from collections import defaultdict
-from dataclasses import dataclass, field
+from typing import Any
 
 from torch import nn
 
-from hybrid.models import forwards
-from hybrid.models.forwards import Replacement
+from hybrid.models import causal_lm, installing
+from hybrid.models.flat import obstacles
+from hybrid.models.flat.backbone import Runner
+from hybrid.models.installing import Patch, roles
+from hybrid.models.report import PatchReport
+from hybrid.models.roles import has_head, role_of, why_without_role
 from hybrid.nn import modules
 
-_TORCH_NORMS: dict[type, Replacement] = {
-    nn.RMSNorm: Replacement("rms_norm", modules.rms_norm_forward),
-    nn.LayerNorm: Replacement("layer_norm", modules.layer_norm_forward),
-}
-_FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
-_ROLES = ("RMSNorm", "MLP", "Attention", "DecoderLayer", "ForCausalLM")
-# By name, so that a model without them does not import transformers.
-_ROLE_BY_CLASS = {
-    (f"transformers.models.{family.lower()}.modeling_{family.lower()}", family + role): role
-    for family in _FAMILIES
-    for role in _ROLES
-}
 
-
-@dataclass(repr=False)
-class PatchReport:
-    """By module name: `replaced` has what a module now runs, and `left` why it stays as it was."""
-
-    replaced: dict[str, str] = field(default_factory=dict)
-    left: dict[str, str] = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        lines = []
-        for title, entries in (("replaced", self.replaced), ("left", self.left)):
-            groups = defaultdict(list)
-            for name, text in entries.items():
-                groups[re.sub(r"(?<![^.])\d+(?![^.])", "*", name), text].append(name)
-            lines.append(f"{title}: {len(entries)}")
-            for (pattern, text), names in groups.items():
-                label = f"{pattern} ({len(names)})" if len(names) > 1 else names[0] or "the model"
-                lines.append(f"  {label}: {text}")
-        return "\n".join(lines)
-
-
-def patch(model: nn.Module, fused_loss: bool = True) -> PatchReport:
-    """Makes this instance run our ops: torch's norms, and transformers' Llama, Mistral, Qwen2 and Qwen3.
+def patch(model: nn.Module, fused_loss: bool = True, *, unpad: bool | None = None, graphs: bool = False) -> PatchReport:
+    """Makes this instance run our ops: torch's norms, and transformers' Llama, Mistral, Qwen2, Qwen3 and Gemma3.
 
     Classes, parameters and state dicts stay as they are. With `fused_loss`, a causal language model that is given
-    labels in training mode returns its float32 loss and no logits.
+    labels in training mode returns its float32 loss and no logits. Padding is dropped where no result can change;
+    with `unpad=True` always, so that padded positions of the output are zeros; with False, never. With `graphs`, the
+    decoder's layers replay from CUDA graphs.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"patch takes a torch.nn.Module, not {type(model).__name__}")
-    if not isinstance(fused_loss, bool):
-        raise TypeError(f"fused_loss must be True or False, not {fused_loss!r}")
-    report = PatchReport()
-    for name, module in model.named_modules():
-        decision = _decide(module, fused_loss)
-        if isinstance(decision, Replacement):
-            forwards.install(module, decision)
-            if decision.idle:
-                report.left[name] = f"unfused while {decision.idle}"
-            else:
-                report.replaced[name] = decision.description
-        elif decision:
-            if forwards.is_installed(module):
-                forwards.uninstall(module)
-            report.left[name] = decision
+    _check_model("patch", model)
+    for name, value in {"fused_loss": fused_loss, "graphs": graphs, "unpad": False if unpad is None else unpad}.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False{', or None' * (name == 'unpad')}, not {value!r}")
+    report, named = PatchReport(), list(model.named_modules())
+    for name, module in named:
+        role = role_of(module)
+        if reason := _install(module, role, fused_loss, unpad, graphs) if role else why_without_role(name, module):
+            report.left[name] = reason
+            if role != "head" and has_head(module):
+                head = module.get_output_embeddings()  # type: ignore[operator]
+                report.left.update({own: "it computes all the logits" for own, each in named if each is head})
+        elif role and (idle := _why_idle(module, report)):
+            report.left[name] = f"unfused while {idle}"
+        elif role:
+            report.replaced[name] = roles[role].description + ", from graphs" * (graphs and role == "backbone")
+    for _, module in named:
+        installing.survive_kernel_resets(module)
     return report
 
 
-def _inherits_forward(kind: type[nn.Module], owner: type[nn.Module]) -> bool:
-    """Newer transformers wrap the forward of every subclass of a layer again, in the same wrapper."""
-    same_code = getattr(kind.forward, "__code__", None) is owner.forward.__code__
-    return same_code and inspect.unwrap(kind.forward) is inspect.unwrap(owner.forward)
+def unpatch(model: nn.Module) -> None:
+    """Gives every module its own forward back, and frees the graphs. An unpatched model stays as it is."""
+    _check_model("unpatch", model)
+    for module in model.modules():
+        installing.uninstall(module)
 
 
-def _decide(module: nn.Module, fused_loss: bool) -> Replacement | str | None:
-    """A new forward, a reason to leave the module, or None where nobody would expect either."""
-    kind = type(module)
+def _check_model(function: str, model: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"{function} takes a torch.nn.Module, not {type(model).__name__}")
+
+
+def _install(module: Any, role: str, fused_loss: bool, unpad: bool | None, graphs: bool) -> str | None:
+    """The reason, if the module is left."""
     if isinstance(module, modules.RMSNorm | modules.LayerNorm):
         return "it is already one of hybrid.nn"
-    owner = next((base for base in kind.__mro__ if base in _TORCH_NORMS or _role(base)), None)
-    if owner is None:
-        # peft's wrappers are named for the model inside, which is visited in its turn.
-        from_peft = any(base.__module__.startswith("peft.") for base in kind.__mro__)  # FSDP2 makes a subclass
-        expected = kind.__name__.endswith((*_ROLES, "LayerNorm")) and not from_peft
-        return f"{kind.__name__} is not a class that patch knows" if expected else None
-    assert issubclass(owner, nn.Module)
-    if not _inherits_forward(kind, owner):
-        return f"{kind.__name__} has its own forward"
-    if "forward" in vars(module) and not forwards.is_installed(module):
-        since = " since it was patched, and may still call that patch" if forwards.was_installed(module) else ""
-        return f"something else has set this instance's forward{since}"
-    if owner.forward.__module__ != owner.__module__:
-        return f"{owner.forward.__module__} has replaced the forward of {owner.__name__}"
-    if owner in _TORCH_NORMS:
-        return _TORCH_NORMS[owner]
-    if _role(owner) == "ForCausalLM" and not fused_loss:
-        return "fused_loss is False"
-    from hybrid.models import llama_family
-
-    return llama_family.replacement_for(module, owner, _role(owner))
+    wrapped = not installing.has_own_forward(module)
+    if wrapped and not installing.patch_of(module):
+        return "something else has set this instance's forward"
+    new = Patch(role, {"unpad": unpad, "graphs": graphs} if role == "backbone" else {})
+    found = "fused_loss is False" if role == "head" and not fused_loss else new.found(module)
+    if role == "mlp" and not isinstance(found, str):
+        if isinstance(activation := (inner := Patch("activation", {})).found(module.act_fn), str):
+            found = activation
+        else:
+            installing.attach(module.act_fn, inner)
+    if isinstance(found, str):
+        installing.uninstall(module)
+        return found
+    installing.install(module, new)
+    since = "something else has set this instance's forward since it was patched, and may still call that patch"
+    return since if wrapped else None
 
 
-def _role(kind: type) -> str:
-    return _ROLE_BY_CLASS.get((kind.__module__, kind.__name__), "")
+def _why_idle(module: Any, report: PatchReport) -> str | None:
+    """Why its calls do not take the fused path as the model stands now."""
+    installed = installing.patch_of(module)
+    assert installed is not None
+    if installed.role == "head":
+        return causal_lm.obstacle(installed.found(module), module, between_calls=True)
+    if installed.role != "backbone":
+        return None
+    runner = installed.kept = Runner(**installed.options, notes=report.notes)
+    if obstacle := obstacles.in_config(module.config):
+        return obstacle
+    stack = runner.current_stack(module, installed.found(module))
+    if runner.graphs and not stack.obstacle and (obstacle := runner.graphs.obstacle(stack, stack.tensors[0].dtype)):
+        report.notes[obstacle] = "the stack runs without graphs"
+    return stack.obstacle

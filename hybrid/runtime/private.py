@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from hybrid.runtime import module_parts, open_checkpoints, probes, tracing_parts  # noqa: F401 (they declare more parts)
+from hybrid.runtime import module_calls, module_parts, open_checkpoints, probes, tracing_parts  # noqa: F401 (parts)
 from hybrid.runtime.probes import expect, part
 
 

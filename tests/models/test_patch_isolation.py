@@ -1,34 +1,36 @@
 """What patching leaves alone: classes, other models, checkpoints, hooks and adapters."""
 
 import copy
+import gc
 import inspect
 import pickle
+import weakref
 
 import pytest
 import torch
 from torch import nn
 
 import hybrid
-from tests.models.tiny import assert_same_step, batch, build, count_op_calls, pair, transformers
+from tests.models.tiny import assert_same_step, batch, build, pair, transformers
 
-llama = transformers.models.llama.modeling_llama
+from transformers.models.llama import modeling_llama as llama  # isort: skip
 
 
-def test_only_the_instance_changes(device, monkeypatch, tmp_path):
+def test_only_the_instance_changes(device, tmp_path):
     model, other = build(device), build(device)
     owners = [llama, *{type(module) for module in model.modules()}]
     before, parameters = [dict(vars(owner)) for owner in owners], dict(model.named_parameters())
     report = hybrid.patch(model)
-    assert len(report.replaced) == 12 and not report.left and "model.layers.*.mlp (2)" in str(report)
+    assert len(report.replaced) == 13 and not report.left and "model.layers.*.mlp (2)" in str(report)
     assert [dict(vars(owner)) for owner in owners] == before
     assert all(parameters[name] is each for name, each in model.named_parameters())
     assert list(model.state_dict()) == list(other.state_dict())
     assert list(inspect.signature(model.forward).parameters) == list(inspect.signature(other.forward).parameters)
 
-    calls = count_op_calls(monkeypatch)
     model.save_pretrained(tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device).train()
-    assert other(**batch(device)).logits is not None and loaded(**batch(device)).logits is not None and not calls
+    with hybrid.record() as calls:
+        assert other(**batch(device)).logits is not None and loaded(**batch(device)).logits is not None and not calls
     assert_same_step(loaded, model)
 
 
@@ -87,52 +89,6 @@ def test_a_custom_loss_function_gets_logits(device):
     assert "loss_function" in hybrid.patch(models[1]).left[""]
 
 
-def test_subclasses_and_other_activations_are_reported(device):
-    class Halved(llama.LlamaRMSNorm):
-        def forward(self, x):
-            return super().forward(x) / 2
-
-    plain = build(device, hidden_act="relu", num_hidden_layers=1)
-    plain.model.layers[0].post_attention_layernorm = Halved(32).to(device)
-    patched = copy.deepcopy(plain)
-    assert hybrid.patch(patched).left == {
-        "model.layers.0.mlp": "no kernel has its activation, ReLU",
-        "model.layers.0.post_attention_layernorm": "Halved has its own forward",
-    }
-    assert_same_step(plain, patched)
-
-
-def test_code_that_changed_is_left(device, monkeypatch):
-    def forward(self, x):
-        return self.down_proj(self.act_fn(self.gate_proj(x)).clamp(max=0.1) * self.up_proj(x))
-
-    forward.__module__ = llama.__name__
-    monkeypatch.setattr(llama.LlamaMLP, "forward", forward)
-    monkeypatch.setattr(llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k))
-    plain, patched = pair(device, num_hidden_layers=1)
-    assert set(hybrid.patch(patched).left) == {"model.layers.0.mlp", "model.layers.0.self_attn"}
-    assert_same_step(plain, patched)
-
-
-@pytest.mark.parametrize("targets", [["q_proj", "up_proj"], ["down_proj", "lm_head"]])
-@pytest.mark.parametrize("patch_first", [False, True])
-def test_lora(device, targets, patch_first):
-    peft = pytest.importorskip("peft", reason="needs peft")
-    models = []
-    for patched in (False, True):
-        torch.manual_seed(0)
-        model = build(device, tie_word_embeddings=False)
-        if patched and patch_first:
-            hybrid.patch(model)
-        config = peft.LoraConfig(task_type="CAUSAL_LM", r=4, target_modules=targets, init_lora_weights=False)
-        models.append(peft.get_peft_model(model, config))
-        if patched and not patch_first:
-            assert len(hybrid.patch(models[1]).left) == ("lm_head" in targets)
-    _, got = assert_same_step(*models)
-    assert (got.logits is None) == ("lm_head" not in targets)
-    assert assert_same_step(*(model.merge_and_unload().requires_grad_() for model in models))[1].logits is None
-
-
 def test_checkpointed_layers_are_still_recomputed(device):
     model, calls = pair(device)[1], []
     model.gradient_checkpointing_enable()
@@ -147,3 +103,63 @@ def test_the_report_says_when_an_earlier_patch_is_out_of_reach():
     patched = norm.forward
     norm.forward = lambda x: patched(x)  # as accelerate does for mixed precision
     assert "may still call that patch" in hybrid.patch(norm).left[""]
+
+
+def test_unpatch_leaves_no_trace(device):
+    plain, patched = pair(device, "Qwen3", graphs=True)
+    assert_same_step(plain, patched)
+    for _ in range(2):
+        hybrid.unpatch(patched)
+    assert [set(vars(each)) for each in patched.modules()] == [set(vars(each)) for each in plain.modules()]
+    with hybrid.record() as calls:
+        assert assert_same_step(plain, patched)[1].logits is not None and not calls
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_deleted_model_is_freed_without_the_collector(device, graphs):
+    model = pair(device, graphs=graphs)[1]
+    model(**batch(device)).loss.backward()
+    weights = list(map(weakref.ref, model.parameters()))
+    gc.disable()
+    try:
+        del model
+        assert not any(each() is not None for each in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_pretrained_model_stays_patched_through_train_and_eval(device, tmp_path):
+    (plain := build(device)).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device)
+    hybrid.patch(model)
+    for training in (True, False, True):
+        with hybrid.record() as calls:
+            assert_same_step(plain.train(training), model.train(training), use_cache=True)
+        assert (calls["rms_norm"], calls["add_rms_norm"]) == (3, 2)
+
+
+def test_forward_serves_as_a_bound_method(device):
+    plain, patched = pair(device)
+    forward = patched.forward
+    assert forward.__self__ is patched and inspect.signature(forward) == inspect.signature(plain.forward)
+    assert inspect.signature(forward.__func__) == inspect.signature(plain.forward.__func__)
+    patched.forward = forward.__func__.__get__(patched)  # as accelerate and TRL do
+    assert assert_same_step(plain, patched)[1].logits is None
+    hybrid.unpatch(patched)
+    assert assert_same_step(plain, patched)[1].logits is not None
+
+
+def test_a_replica_runs_on_its_own_weights(device):
+    norm = nn.LayerNorm(4, device=device)
+    hybrid.patch(norm)
+    replica, x = norm._replicate_for_data_parallel(), torch.randn(3, 4, device=device)
+    replica.weight, replica.bias = norm.weight * 2, norm.bias * 1
+    with hybrid.record() as calls:
+        torch.testing.assert_close(replica(x), 2 * norm(x))
+    assert calls["layer_norm"] == 2
+
+
+@pytest.mark.parametrize("options", [{"unpad": "yes"}, {"graphs": None}, {"fused_loss": 1}])
+def test_bad_options_are_named(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        hybrid.patch(nn.LayerNorm(4), **options)

@@ -7,30 +7,32 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hybrid
-from tests.models.tiny import FAMILIES, assert_same_step, batch, count_op_calls, gradients, pair, transformers
+from tests.models.tiny import FAMILIES, assert_same_step, batch, gradients, pair, transformers
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_step_runs_every_fused_op(device, family, monkeypatch):
+def test_single_modules_run_every_fused_op(device, family):
     plain, patched = pair(device, family)
-    calls = count_op_calls(monkeypatch)
-    _, got = assert_same_step(plain, patched)
-    assert got.logits is None
-    norms = 7 if family == "Qwen3" else 3
-    assert calls == {"rms_norm": norms, "add_rms_norm": 2, "rope": 2, "swiglu": 4, "linear_cross_entropy": 1}
+    with hybrid.record() as calls:
+        _, got = assert_same_step(plain, patched, use_cache=True)
+    assert got.logits is None and not calls["flat_attention"]
+    norms, glu = {"Qwen3": 7, "Gemma3": 11}.get(family, 3), "geglu" if family == "Gemma3" else "swiglu"
+    expected = {"rms_norm": norms, "add_rms_norm": 2, "rope": 2, glu: 4, "linear_cross_entropy": 1}
+    assert {name: calls[name] for name in expected} == expected
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
-def test_step_on_triton(device, family):
+@pytest.mark.parametrize("family", ["Llama", "Gemma3"])
+def test_single_modules_on_triton(device, family):
     with hybrid.use("triton"):
-        assert_same_step(*pair(device, family, num_hidden_layers=1))
+        assert_same_step(*pair(device, family, num_hidden_layers=1), use_cache=True)
 
 
-@pytest.mark.parametrize(("activation", "calls"), [("gelu", 4), ("gelu_pytorch_tanh", 4), ("relu", 0)])
-def test_activations(device, activation, calls, monkeypatch):
-    counted = count_op_calls(monkeypatch)
-    assert_same_step(*pair(device, hidden_act=activation))
-    assert counted.get("geglu", 0) == calls and "swiglu" not in counted
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_pytorch_tanh", "gelu_new", "relu"])
+def test_activations(device, activation, use_cache):
+    with hybrid.record() as calls:
+        assert_same_step(*pair(device, hidden_act=activation), use_cache=use_cache)
+    assert bool(calls["geglu"]) == (activation != "relu") and not calls["swiglu"]
 
 
 def test_loss_options(device):
@@ -79,28 +81,32 @@ def test_generation_with_a_cache(device, family):
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_gradient_checkpointing(device, reentrant):
+def test_single_modules_stay_fused_under_checkpointing(device, reentrant):
     plain, patched = pair(device)
     patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
-    assert_same_step(plain, patched)
+    with hybrid.record() as calls:
+        assert_same_step(plain, patched, output_hidden_states=True)
+    assert calls["add_rms_norm"] == 4
 
 
-@pytest.mark.parametrize("family", ["Llama", "Qwen3"])
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Gemma3"])
 @pytest.mark.parametrize(
     ("weights", "autocast"), [(torch.float32, True), (torch.bfloat16, False), (torch.bfloat16, True)]
 )
-def test_bfloat16_is_as_accurate_as_unpatched(device, family, weights, autocast):
+def test_bfloat16_is_as_accurate_as_unpatched(device, family, weights, autocast, flat):
     plain, patched = (model.to(weights) for model in pair(device, family))
 
     def step(model, autocast):
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
-            out = model(**batch(device), output_hidden_states=True)
+            out = model(**batch(device), use_cache=not flat)
+            out.dtype = model.model(batch(device)["input_ids"], use_cache=not flat)[0].dtype
         out.loss.backward()
         return out, torch.cat([grad.flatten().float() for grad in gradients(model).values()])
 
     exact_out, exact = step(copy.deepcopy(plain).float(), False)
     (expected, theirs), (got, ours) = step(plain, autocast), step(patched, autocast)
-    assert got.loss.dtype == torch.float32 and got.hidden_states[-1].dtype == expected.hidden_states[-1].dtype
+    assert got.loss.dtype == torch.float32 and got.dtype == expected.dtype
     assert abs(got.loss / exact_out.loss - 1) <= torch.finfo(torch.bfloat16).eps / 2
     assert (ours - exact).norm() <= 2 * (theirs - exact).norm()
 
@@ -122,11 +128,12 @@ def test_compiles_to_one_graph_with_our_rope(device, family):
     assert all(name in graphs[1] and name not in graphs[0] for name in (".rope", "add_rms_norm", "swiglu"))
 
 
-def test_second_derivatives(device):
+@pytest.mark.parametrize(("family", "flat"), [("Llama", False), ("Llama", True), ("Gemma3", True)])
+def test_second_derivatives(device, family, flat):
     results = []
-    for model in pair(device, num_hidden_layers=1):
+    for model in pair(device, family):
         with sdpa_kernel(SDPBackend.MATH):
-            out = model(batch(device)["input_ids"]).logits.square().mean()
+            out = model(batch(device)["input_ids"], use_cache=not flat).logits.square().mean()
         first = torch.autograd.grad(out, list(model.parameters()), create_graph=True)
         sum(grad.square().mean() for grad in first).backward()
         results.append(torch.cat([grad.flatten() for grad in gradients(model).values()]))
@@ -134,7 +141,8 @@ def test_second_derivatives(device):
     torch.testing.assert_close(*results)
 
 
-def test_the_glu_product_is_not_kept(device, monkeypatch):
+@pytest.mark.parametrize("flat", [False, True])
+def test_the_glu_product_is_not_kept(device, monkeypatch, flat):
     products, swiglu = [], hybrid.ops.swiglu
 
     def watched(gate, up):
@@ -142,12 +150,13 @@ def test_the_glu_product_is_not_kept(device, monkeypatch):
         products.append(torch.multiprocessing.reductions.StorageWeakRef(product.untyped_storage()))
         return product
 
-    monkeypatch.setattr(hybrid.ops, "swiglu", watched)
-    loss = pair(device)[1](**batch(device)).loss
+    monkeypatch.setattr("hybrid.ops.glus.joined.swiglu", watched)
+    loss = pair(device)[1](**batch(device), use_cache=not flat).loss
     assert loss.requires_grad and [product.expired() for product in products] == [True, True]
 
 
-def test_gradient_accumulation_under_trainer(device, tmp_path):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_gradient_accumulation_under_trainer(device, tmp_path, graphs):
     pytest.importorskip("accelerate", reason="Trainer needs accelerate")
     rows = torch.randint(60, (8, 9))
     data = [
@@ -165,9 +174,13 @@ def test_gradient_accumulation_under_trainer(device, tmp_path):
         report_to=[],
         disable_tqdm=True,
     )
-    plain, patched = pair(device)
+    plain, patched = pair(device, graphs=graphs)
     trainers = [transformers.Trainer(model, arguments, train_dataset=data) for model in (plain, patched)]
-    for trainer in trainers:
-        trainer.train()
+    with hybrid.record() as calls:
+        for trainer in trainers:
+            trainer.train()
+    assert calls["flat_attention_backward"] == 8 and bool(calls["flat_stack_graph"]) == (
+        graphs and device.type == "cuda"
+    )
     torch.testing.assert_close(patched.state_dict(), plain.state_dict())
     assert trainers[1].predict(data).predictions.shape[:2] == (8, 9)

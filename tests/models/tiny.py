@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import hybrid
-from hybrid import ops
 
 transformers = pytest.importorskip("transformers", reason="needs transformers")
 
@@ -15,6 +14,7 @@ FAMILIES = {
     "Mistral": {"sliding_window": 4},
     "Qwen2": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
     "Qwen3": {"head_dim": 16},
+    "Gemma3": {"head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 24},
 }
 VOCABULARY = 67
 
@@ -22,18 +22,60 @@ VOCABULARY = 67
 def build(device, family="Llama", **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
     options = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, **sizes, **FAMILIES[family], **options}
-    model = getattr(transformers, family + "ForCausalLM")(getattr(transformers, family + "Config")(**options))
+    if family == "Gemma3":
+        options["layer_types"] = ["sliding_attention", "full_attention"][: options["num_hidden_layers"]]
+    kind = getattr(transformers, family + "ForCausalLM")
+    model = kind(kind.config_class(**options))
     with torch.no_grad():  # weights of one, zero biases and flat attention would hide mistakes
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
     return model.to(device)
 
 
-def pair(device, family="Llama", **options):
+def pair(device, family="Llama", unpad=None, graphs=False, **options):
     plain = build(device, family, **options)
     patched = copy.deepcopy(plain)
-    hybrid.patch(patched)
+    hybrid.patch(patched, unpad=unpad, graphs=graphs)
     return plain, patched
+
+
+def with_lora(models, name="default", **options):
+    """The same random adapters on each model."""
+    peft, adapted = pytest.importorskip("peft", reason="needs peft"), []
+    options = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False, **options}
+    for model in models:
+        torch.manual_seed(len(name))
+        config = peft.LoraConfig(task_type="CAUSAL_LM", **options)
+        if isinstance(model, peft.PeftModel):
+            model.add_adapter(name, config)
+        adapted.append(model if isinstance(model, peft.PeftModel) else peft.get_peft_model(model, config, name))
+    return adapted
+
+
+MASKS = {
+    "right": [[1, 1, 1, 1, 1, 1, 1, 1, 1], [1, 1, 1, 1, 1, 0, 0, 0, 0]],
+    "left": [[0, 0, 0, 0, 0, 1, 1, 1, 1], [0, 1, 1, 1, 1, 1, 1, 1, 1]],
+    "holed": [[1, 1, 0, 0, 1, 1, 1, 0, 1], [0, 1, 1, 0, 0, 0, 0, 1, 1]],
+    "an empty row": [[0, 0, 0, 0, 0, 0, 0, 0, 0], [1, 1, 1, 1, 1, 1, 0, 0, 0]],
+}
+
+
+def padded(device, mask="right", label_padding=False):
+    inputs = {**batch(device), "attention_mask": torch.tensor(MASKS[mask], device=device)}
+    if not label_padding:
+        inputs["labels"] = inputs["labels"].masked_fill(inputs["attention_mask"] == 0, -100)
+    return inputs
+
+
+def packed(device):
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4, 5], [0, 0, 1, 2, 3, 4, 5, 0, 1]], device=device)
+    return {**batch(device), "position_ids": positions, "use_cache": False}
+
+
+def of_lengths(device, *lengths):
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).to(device)
+    ids = torch.randint(VOCABULARY, mask.shape, device=device)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
 
 
 def batch(device):
@@ -59,16 +101,11 @@ def assert_same_step(plain, patched, forward=None, **options):
     return expected, got
 
 
-def count_op_calls(monkeypatch):
-    calls = {}
-
-    def counting(name, op):
-        def call(*args, **kwargs):
-            calls[name] = calls.get(name, 0) + 1
-            return op(*args, **kwargs)
-
-        return call
-
-    for name in ("rms_norm", "add_rms_norm", "swiglu", "geglu", "rope", "linear_cross_entropy"):
-        monkeypatch.setattr(ops, name, counting(name, getattr(ops, name)))
+def assert_same_flat_step(plain, patched, **options):
+    """Also that the flat stack served it, on our kernels if there is a GPU. Returns the record."""
+    with hybrid.record() as calls:
+        assert_same_step(plain, patched, **options)
+    assert calls["flat_attention"] and calls["flat_attention_backward"] and not calls["rope"], calls
+    if next(patched.parameters()).is_cuda:
+        assert {label for backends in calls.backends.values() for label in backends} <= {"triton", "capture", "replay"}
     return calls

@@ -50,13 +50,7 @@ def test_the_search_finds_each_kind(source, found):
     assert [text for _, text in private_uses(source)] == found
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.xfail(name == "models", reason="reads modules' hooks", strict=True))
-        for name in sorted({path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py")} - {"runtime"})
-    ],
-)
+@pytest.mark.parametrize("name", sorted({path.relative_to(ROOT).parts[0] for path in ROOT.rglob("*.py")} - {"runtime"}))
 def test_no_other_package_uses_them(name):
     files = [path for path in ROOT.rglob("*.py") if path.is_relative_to(ROOT / name)]
     found = [

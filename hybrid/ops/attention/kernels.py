@@ -57,7 +57,13 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _place(
-    x: tl.tensor, start: tl.tensor, head: tl.tensor, tokens: int, HEADS: tl.constexpr, ROWS: tl.constexpr, S: tl.constexpr
+    x: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    tokens: int,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tuple:
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, S.columns)[None, :]
     pointers = x + (tl.cast(start, tl.int64) * HEADS + head) * S.dim + (row * (HEADS * S.dim) + column)
@@ -66,7 +72,13 @@ def _place(
 
 @triton.jit
 def _tile(
-    x: tl.tensor, start: tl.tensor, head: tl.tensor, tokens: int, HEADS: tl.constexpr, ROWS: tl.constexpr, S: tl.constexpr
+    x: tl.tensor,
+    start: tl.tensor,
+    head: tl.tensor,
+    tokens: int,
+    HEADS: tl.constexpr,
+    ROWS: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:
     pointers, exists = _place(x, start, head, tokens, HEADS, ROWS, S)
     if S.even:
@@ -196,7 +208,13 @@ def query_gradients(
 
 @triton.jit
 def _key_tile(
-    for_k: tl.tensor, for_v: tl.tensor, inputs: tl.tuple, number: tl.tensor, scale: tl.tensor, tokens: int, S: tl.constexpr
+    for_k: tl.tensor,
+    for_v: tl.tensor,
+    inputs: tl.tuple,
+    number: tl.tensor,
+    scale: tl.tensor,
+    tokens: int,
+    S: tl.constexpr,
 ) -> None:
     q, k, v, spans, totals, shifts, grad = inputs
     group, rate = number % S.groups, tl.cast(scale * LOG2_E, tl.float32)
@@ -217,7 +235,9 @@ def _key_tile(
             total = _row(totals, head, queries, tokens, S) * LOG2_E
             weights = tl.exp2(_dot(ks, tl.trans(qs), None) * rate - total[None, :])
             if masked:
-                weights = tl.where((keys[:, None] <= queries[None, :]) & (queries[None, :] < stops[:, None]), weights, 0)
+                weights = tl.where(
+                    (keys[:, None] <= queries[None, :]) & (queries[None, :] < stops[:, None]), weights, 0
+                )
             if for_v is not None:
                 by_v = _dot(convert(weights, grads.dtype), grads, by_v)
             if for_k is not None:

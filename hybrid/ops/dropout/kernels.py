@@ -28,7 +28,9 @@ def drop(
     start, drawn = tl.program_id(0).to(tl.int64) * S.block, tl.load(seed)
     place = start + tl.arange(0, S.block)
     key = _mixed(_mixed((drawn + salt).to(tl.uint32), S) ^ (start >> 32).to(tl.uint32), S)
-    kept = _mixed(_mixed(place.to(tl.uint32) ^ key, S) ^ (drawn >> 32).to(tl.uint32), S) >= tl.cast(threshold, tl.uint32)
+    kept = _mixed(_mixed(place.to(tl.uint32) ^ key, S) ^ (drawn >> 32).to(tl.uint32), S) >= tl.cast(
+        threshold, tl.uint32
+    )
     values = convert(tl.load(x + place, place < count), S.compute)
     store(out + place, values * tl.where(kept, tl.cast(factor, S.compute), 0), place < count)
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -134,7 +133,9 @@ def _prepare(kernel: Any, examples: list[Any], cos: Tensor, heads: int, groups: 
     columns = ceil_power_of_2(half)
     rows = PAIRS // columns
     q_tiles, k_tiles = ceil_div(tokens * heads, rows), ceil_div(tokens * groups, rows)
-    shape = Constants(heads=heads, groups=groups, half=half, rows=rows, columns=columns, compute=compute_type(examples[0]))
+    shape = Constants(
+        heads=heads, groups=groups, half=half, rows=rows, columns=columns, compute=compute_type(examples[0])
+    )
     return prepare(kernel, cos.device, q_tiles + 2 * k_tiles, examples, tokens=tokens, S=shape), q_tiles, k_tiles
 
 

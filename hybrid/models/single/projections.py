@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hybrid.core import choice
-from hybrid.models.forwards import is_plain_linear
+from hybrid.models.installing import is_plain_linear
 from hybrid.runtime import private
 
 Glu = Callable[[Tensor, Tensor], Tensor]
 
 
-def can_fuse(x: Tensor, linears: Sequence[nn.Module]) -> bool:
+def _can_fuse(x: Tensor, linears: Sequence[nn.Module]) -> bool:
     # The compiler fuses the adds and chooses what to keep by itself.
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or private.under_transform():
         return False
@@ -24,6 +24,8 @@ def can_fuse(x: Tensor, linears: Sequence[nn.Module]) -> bool:
 
 def project(x: Tensor, linears: Sequence[Any]) -> list[Tensor]:
     """`[linear(x) for linear in linears]`. The input's gradient is summed inside the matrix products."""
+    if not _can_fuse(x, linears):
+        return [linear(x) for linear in linears]
     parameters = [tensor for linear in linears for tensor in (linear.weight, linear.bias)]
     outputs = _SharedInput.apply(*_autocast(x.flatten(0, -2), *parameters))
     return [output.unflatten(0, x.shape[:-1]) for output in outputs]
@@ -33,12 +35,12 @@ def project_glu(glu: Glu, gate: Tensor, up: Tensor, linear: Any) -> Tensor:
     """`linear(glu(gate, up))`, without keeping the product: the GLU keeps gate and up, which give it again."""
     product = glu(gate, up)
     # A frozen weight needs no product. A checkpoint keeps none, and ends its recomputation before torch's own linear.
-    if not can_fuse(product, [linear]) or not linear.weight.requires_grad or private.may_be_in_checkpoint():
+    if not _can_fuse(product, [linear]) or not linear.weight.requires_grad or private.may_be_in_checkpoint():
         return linear(product)
     operands = _autocast(product.flatten(0, -2), linear.weight, linear.bias)
     output = _RecomputedInput.apply(*operands, gate, up, glu, choice.current())
-    # As torch's linear does. A tracked view would lose FSDP2's hook if it were then changed in place.
-    return torch.ops.aten._unsafe_view.default(output, (*product.shape[:-1], output.shape[-1]))
+    # A tracked view would lose FSDP2's hook if it were then changed in place.
+    return private.untracked_view(output, (*product.shape[:-1], output.shape[-1]))
 
 
 def _autocast(x: Tensor, *parameters: Tensor | None) -> list[Tensor | None]:

@@ -1,0 +1,195 @@
+"""Reads a backbone's modules into Layers, or says which module keeps it from the flat stack."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from hybrid.models.flat.adapters import Adapted, Adapter, packing_of
+from hybrid.models.flat.layer import Group, Layer, Scale
+from hybrid.models.flat.snapshot import Snapshot, facts_of
+from hybrid.models.installing import has_own_forward, hooks_of
+from hybrid.models.recognition import parts
+from hybrid.models.recognition.attention import NORMS, PROJECTIONS, compare_attention
+from hybrid.models.recognition.decoder import Backbone, compare_layer
+from hybrid.models.recognition.findings import Compare, examine, own_class
+from hybrid.models.single.sharded import has_only_fsdp_hooks, has_plain_shards
+from hybrid.runtime.tensors import PLAIN_TENSORS
+
+_LORA = ("peft.tuners.lora.layer", "Linear")
+_CHECKPOINT_OPTIONS = {"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop", "debug"}
+
+
+class Unfit(Exception):
+    """Its message says why."""
+
+
+class Step(NamedTuple):
+    layer: Layer
+    module: nn.Module
+    sources: list[tuple[nn.Module, str]]  # of its tensors, which FSDP2 puts in place only during a call
+    tensors: list[Tensor]
+    sharded: bool
+    checkpoint: Any  # a function of the user's own that must wrap the layer
+
+
+class Stack:
+    """The layers as they stood when it was made. `obstacle` says why there are none."""
+
+    def __init__(self, backbone: Any, found: Backbone) -> None:
+        self.found, self.obstacle, self.steps = found, None, list[Step]()
+        self.windows, self.ropes = list(dict.fromkeys(found.windows)), list(dict.fromkeys(found.ropes))
+        self.parts = backbone.layers, backbone.norm
+        self.code: list[Any] = []
+        try:
+            if not has_only_fsdp_hooks(backbone.norm):
+                raise Unfit("norm is hooked")
+            if len(backbone.layers) < len(found.windows) or not found.windows:
+                raise Unfit("it has fewer layers than its config")
+            self.steps = [_Reader(self, index).step() for index in range(len(found.windows))]
+            if len({tensor.device for step in self.steps for tensor in step.tensors}) > 1:
+                raise Unfit("its layers are on several devices")
+        except Unfit as reason:
+            self.obstacle, self.steps = str(reason), []
+        self.tensors = [tensor for step in self.steps for tensor in step.tensors]
+        self.facts, self.trained = facts_of(self.tensors), [each for each in self.tensors if each.requires_grad]
+        self.owns_tensors = all(isinstance(each, nn.Parameter) for each in self.tensors)
+        self.device = self.tensors[0].device if self.tensors else None
+        self.snapshot = Snapshot([*backbone.layers.modules(), backbone.norm], self.code)
+
+    def holds(self, backbone: Any, found: Backbone) -> bool:
+        same = found == self.found and (backbone.layers, backbone.norm) == self.parts and self.snapshot.holds()
+        return same and facts_of(self.tensors) == self.facts and all(t.device == self.device for t in self.tensors[:1])
+
+    @functools.cached_property
+    def drops(self) -> bool:
+        return any(step.layer.adapters and any(step.layer.adapters.dropouts) for step in self.steps)
+
+    @functools.cached_property
+    def mixes_float16(self) -> bool:
+        """Whether adapters are wider than float16 weights, so that only autocast may narrow them."""
+        return len(dtypes := {tensor.dtype for tensor in self.tensors}) > 1 and torch.float16 in dtypes
+
+
+class _Reader:
+    def __init__(self, stack: Stack, index: int) -> None:
+        self.stack, self.index, self.module = stack, index, stack.parts[0][index]
+        self.sharded = bool(hooks_of(self.module))
+        self.sources: list[tuple[nn.Module, str]] = []
+        self.matrices: list[tuple[nn.Module, str]] = []
+        self.adapted: list[Adapted] = []
+
+    def unfit(self, module: nn.Module, why: str) -> Unfit:
+        name = next(name for name, each in self.module.named_modules(prefix=f"layers.{self.index}") if each is module)
+        return Unfit(f"{name} {why}")
+
+    def found(self, module: nn.Module, compare: Compare) -> Any:
+        if hooks_of(module) and not (module is self.module and has_only_fsdp_hooks(module)):
+            raise self.unfit(module, "is hooked")
+        if not has_own_forward(module):
+            raise self.unfit(module, "has a forward that something else has set")
+        finding = examine(module, compare)
+        self.stack.code += finding.code
+        if isinstance(finding.value, str):
+            raise self.unfit(module, f"differs: {finding.value}")
+        return finding.value
+
+    def place(self, module: nn.Module, name: str, sources: list[tuple[nn.Module, str]]) -> int:
+        tensor = getattr(module, name)
+        plain = has_plain_shards(tensor) if self.sharded else type(tensor) in PLAIN_TENSORS
+        if not plain or not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise self.unfit(module, "is quantized, or sharded apart from its layer")
+        sources.append((module, name))
+        return len(sources) - 1
+
+    def norm(self, owner: nn.Module, name: str | None) -> Any:
+        if name is None:
+            return None
+        found = self.found(module := getattr(owner, name), parts.compare_norm)
+        return Scale(self.place(module, "weight", self.sources), found.eps, found.offset)
+
+    def linear(self, module: Any) -> Any:
+        if type(module) is not nn.Linear:
+            raise self.unfit(module, f"is a {own_class(module).__module__}.{own_class(module).__name__}")
+        self.found(module, parts.compare_linear)
+        return module
+
+    def adapters(self, module: Any, at: int) -> list[Adapter]:
+        self.found(module, parts.compare_lora)
+        if module.disable_adapters and module.merged:
+            raise self.unfit(module, "is merged and disabled")  # its own forward unmerges it
+        idle = module.disable_adapters or module.merged
+        found = []
+        for name in [] if idle else [name for name in module.active_adapters if name in module.lora_A]:
+            a, b, dropout = (
+                self.linear(module.lora_A[name]),
+                self.linear(module.lora_B[name]),
+                module.lora_dropout[name],
+            )
+            usual = type(dropout) in (nn.Identity, nn.Dropout) and has_own_forward(dropout) and not hooks_of(dropout)
+            p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            if name in module.lora_variant or a.bias is not None or b.bias is not None or not usual or p >= 1:
+                raise self.unfit(module, "has another adapter than plain LoRA")
+            for matrix in (a, b):
+                self.place(matrix, "weight", self.matrices)
+            found.append(Adapter(at, len(a.weight), float(module.scaling[name]), p))
+        return found
+
+    def group(self, owner: nn.Module, *names: str) -> Group:
+        linears, adapters = [], []
+        for at, module in enumerate(getattr(owner, name) for name in names):
+            if (type(module).__module__, type(module).__name__) == _LORA:
+                adapters += self.adapters(module, at)
+                module = module.base_layer
+            linears.append(self.linear(module))
+        weights = tuple(self.place(each, "weight", self.sources) for each in linears)
+        biases = tuple(None if each.bias is None else self.place(each, "bias", self.sources) for each in linears)
+        widths, inputs = tuple(each.weight.shape[0] for each in linears), linears[0].weight.shape[1]
+        self.adapted.append(Adapted(inputs, widths, tuple(adapters)))
+        return Group(weights, biases, widths, inputs)
+
+    def attention(self, module: Any, window: int | None) -> tuple[Any, float]:
+        """The norms of q and k, and the scale of the scores."""
+        found = self.found(module, compare_attention)
+        options = {name: value for name, value in found.options if value is not None}
+        scale, own_window = options.pop("scaling", module.head_dim**-0.5), options.pop("sliding_window", window)
+        if options or own_window != window or not module.is_causal or module.head_dim % 2:
+            raise self.unfit(module, f"needs attention with {', '.join(options) or 'another mask'}")
+        if found.dropout and module.training:
+            raise self.unfit(module, "has attention dropout")
+        norms = tuple(self.norm(module, name) for name in NORMS) if found.normed else None
+        if norms and norms[0].eps != norms[1].eps:
+            raise self.unfit(module, "has norms with two epsilons")
+        return norms, scale
+
+    def step(self) -> Step:
+        module, stack = self.module, self.stack
+        wiring, attention, mlp = self.found(module, compare_layer), module.self_attn, module.mlp
+        window, rope = stack.found.windows[self.index], stack.found.ropes[self.index]
+        self.found(mlp, parts.compare_mlp)
+        head_norms, scale = self.attention(attention, window)
+        qkv, out = self.group(attention, *PROJECTIONS), self.group(attention, "o_proj")
+        groups = qkv, out, self.group(mlp, "gate_proj", "up_proj"), self.group(mlp, "down_proj")
+        norms = {role: self.norm(module, name) for role, name in wiring._asdict().items()}
+        sources = self.sources + self.matrices
+        tensors = [getattr(owner, name) for owner, name in sources]
+        checkpointed = getattr(module, "gradient_checkpointing", False) and module.training
+        wrapper = module._gradient_checkpointing_func if checkpointed else None
+        ordinary = getattr(wrapper, "func", None) is checkpoint and _CHECKPOINT_OPTIONS.issuperset(wrapper.keywords)  # type: ignore[union-attr]
+        layer = Layer(
+            groups=groups,
+            **norms,
+            head_norms=head_norms,
+            key_heads=qkv.widths[1] // attention.head_dim,
+            scale=scale,
+            activation=self.found(mlp.act_fn, parts.compare_activation).name,
+            window=stack.windows.index(window),
+            rope=stack.ropes.index(rope),
+            adapters=packing_of(tuple(self.adapted), tensors[0].device) if self.matrices else None,
+            first_adapter=len(self.sources),
+            salt=self.index,
+            recomputes=ordinary,
+        )
+        return Step(layer, module, sources, tensors, self.sharded, None if ordinary else wrapper)

@@ -1,0 +1,193 @@
+"""A layer's forward and backward pass on our ops, with autocast off and with no autograd between the steps.
+
+A layer hands on the residual stream and its MLP's output apart, so that their sum joins the next layer's norm.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hybrid import ops
+from hybrid.models.flat.layer import DOWN, GATE_UP, OUT, QKV, Layer, Scale
+from hybrid.models.flat.linears import Linears
+from hybrid.models.single.decoder import scale_of
+from hybrid.ops.attention.declarations import flat_attention, flat_attention_backward
+from hybrid.ops.dropout.declarations import seeded_dropout
+from hybrid.ops.glus.joined import glu, joined_glu_backward
+from hybrid.ops.heads.declarations import rope_heads, rope_heads_backward
+from hybrid.ops.norms.declarations import norm_backward
+
+Optional = Tensor | None
+MOST_RANKS = 1 << 16  # of a group's adapters together, so that each has its own dropout mask
+
+
+class Batch(NamedTuple):
+    """What all layers share in one call."""
+
+    dtype: torch.dtype  # of the matrix products
+    angles: tuple[tuple[Tensor, Tensor], ...]
+    spans: tuple[Tensor, ...]
+    seed: Optional
+
+
+class Tape(NamedTuple):
+    """What the backward pass reads. A layer that recomputes keeps only the first."""
+
+    stream: Tensor
+    packed: Any = None
+    attention_input: Any = None
+    qkv: Any = None  # only for the heads' norms
+    q: Any = None
+    k: Any = None
+    v: Any = None
+    attended: Any = None
+    totals: Any = None
+    attention_output: Any = None  # only for a norm after it
+    middle: Any = None  # the stream between attention and the MLP
+    mlp_input: Any = None
+    gate_up: Any = None
+    mlp_output: Any = None  # only for a norm after it
+    narrow_qkv: Any = None
+    narrow_out: Any = None
+    narrow_gate_up: Any = None
+    narrow_down: Any = None
+
+
+def _drop(seed: Optional, salt: int, x: Tensor, ranks: slice, p: float) -> Tensor:
+    return seeded_dropout(x, seed, salt * MOST_RANKS + ranks.start, p) if p else x
+
+
+class Pass:
+    """One layer with its tensors, for one batch."""
+
+    def __init__(self, layer: Layer, tensors: Sequence[Tensor], batch: Batch, packed: Optional = None) -> None:
+        self.layer, self.tensors, self.batch = layer, tensors, batch
+        pairs: Sequence[Any] = [None] * len(layer.groups)
+        if layer.adapters:
+            packed = layer.adapters.pack(tensors[layer.first_adapter :], batch.dtype) if packed is None else packed
+            pairs = layer.adapters.pairs(packed)
+        self.packed = packed
+        self.linears = [
+            Linears(group, tensors, pairs[at], functools.partial(_drop, batch.seed, layer.salt * len(pairs) + at))
+            for at, group in enumerate(layer.groups)
+        ]
+
+    def _scale(self, norm: Scale) -> Tensor:
+        return scale_of(self.tensors[norm.weight], norm.offset)
+
+    def _head_norms(self) -> tuple[Optional, Optional, float]:
+        norms = self.layer.head_norms
+        return (self._scale(norms[0]), self._scale(norms[1]), norms[0].eps) if norms else (None, None, 0.0)
+
+    def _norm(self, norm: Scale | None, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, x.shape[1:], self._scale(norm), norm.eps) if norm else x
+
+    def _add_and_norm(self, norm: Scale, stream: Tensor, branch: Optional) -> tuple[Tensor, Tensor]:
+        if branch is None:
+            return self._norm(norm, stream).to(self.batch.dtype), stream
+        normed, stream = ops.add_rms_norm(branch, stream, stream.shape[1:], self._scale(norm), norm.eps)
+        return normed.to(self.batch.dtype), stream
+
+
+class Forward(Pass):
+    """With gradients enabled it is plain differentiable code, which gives the second derivatives."""
+
+    def run(self, stream: Tensor, pending: Optional, with_output: bool = True) -> tuple[Tensor, Any, Tape]:
+        """The stream, the MLP's output that is still to be added to it, and the tape."""
+        layer, linears, batch = self.layer, self.linears, self.batch
+        x, stream = self._add_and_norm(layer.before_attention, stream, pending)
+        qkv, narrow_qkv = linears[QKV].forward(x)
+        q_scale, k_scale, eps = self._head_norms()
+        q, k, v = rope_heads(qkv, *batch.angles[layer.rope], q_scale, k_scale, layer.key_heads, eps)
+        attention = x, qkv if layer.head_norms else None, q, k, v
+        del qkv
+        attended, totals = flat_attention(q, k, v, batch.spans[layer.window], layer.scale)
+        branch, narrow_out = linears[OUT].forward(attended.flatten(1))
+        attention += attended, totals, branch if layer.after_attention else None
+
+        x, middle = self._add_and_norm(layer.before_mlp, stream, self._norm(layer.after_attention, branch))
+        gate_up, narrow_gate_up = linears[GATE_UP].forward(x)
+        output = narrow_down = None
+        if with_output or layer.after_mlp or linears[DOWN].adapters:
+            gate, up = gate_up.chunk(2, 1)
+            output, narrow_down = linears[DOWN].forward(glu(gate, up, layer.activation))
+        mlp = middle, x, gate_up, output if layer.after_mlp else None
+        tape = Tape(stream, self.packed, *attention, *mlp, narrow_qkv, narrow_out, narrow_gate_up, narrow_down)  # type: ignore[call-arg]
+        return middle, self._norm(layer.after_mlp, output) if with_output and output is not None else None, tape
+
+
+class Backward(Pass):
+    def __init__(self, layer: Layer, tensors: Sequence[Tensor], batch: Batch, tape: Tape, needed: Sequence[bool]):
+        if tape.middle is None:
+            _, _, tape = Forward(layer, tensors, batch).run(tape.stream, None, with_output=False)
+        super().__init__(layer, tensors, batch, tape.packed)
+        self.tape, self.needed, self.found = tape, needed, list[Optional]([None] * len(tensors))
+        self.by_packed, self.by_pairs = None, list[Any]()
+        if layer.adapters and any(needed[layer.first_adapter :]):
+            self.by_packed = torch.empty_like(tape.packed)
+            self.by_pairs = layer.adapters.pairs(self.by_packed)
+
+    def run(self, by_middle: Tensor, by_output: Tensor) -> tuple[Tensor, list[Optional]]:
+        """From the gradients by the forward pass's two results: that by its summed input, and those by the tensors."""
+        layer, tape, batch = self.layer, self.tape, self.batch
+        grad = self._through_norm(layer.after_mlp, by_output, tape.mlp_output).to(batch.dtype)
+        by_narrow = self.linears[DOWN].by_narrow(grad)
+        by_gate_up, product = joined_glu_backward(
+            tape.gate_up, self.linears[DOWN].by_input(grad, by_narrow), layer.activation
+        )
+        self._to_parameters(DOWN, grad, product, tape.narrow_down, by_narrow)
+        del product
+        grad = self._through_linears(GATE_UP, by_gate_up, tape.mlp_input, tape.narrow_gate_up)
+        del by_gate_up
+        by_middle = self._through_norm(layer.before_mlp, grad, tape.middle, by_middle)
+
+        grad = self._through_norm(layer.after_attention, by_middle, tape.attention_output).to(batch.dtype)
+        grad = self._through_linears(OUT, grad, tape.attended.flatten(1), tape.narrow_out).view(tape.attended.shape)
+        attention = tape.q, tape.k, tape.v, batch.spans[layer.window], tape.attended, tape.totals
+        grad = self._through_rope(flat_attention_backward(*attention, grad, layer.scale))
+        grad = self._through_linears(QKV, grad, tape.attention_input, tape.narrow_qkv)
+        by_stream = self._through_norm(layer.before_attention, grad, tape.stream, by_middle)
+
+        if layer.adapters and self.by_packed is not None:
+            first = layer.first_adapter
+            self.found[first:] = layer.adapters.unpack(self.by_packed, self.tensors[first:])
+        return by_stream, [grad if wanted else None for grad, wanted in zip(self.found, self.needed, strict=True)]
+
+    def _through_norm(self, norm: Scale | None, grad: Tensor, x: Tensor, extra: Optional = None) -> Tensor:
+        if norm is None:
+            return grad
+        dtype = self.tensors[norm.weight].dtype if self.needed[norm.weight] else None
+        found = norm_backward(grad, x, self._scale(norm), extra, 1, norm.eps, False, dtype, None)
+        if dtype:
+            found, self.found[norm.weight] = found
+        return found
+
+    def _through_rope(self, grads: tuple[Tensor, Tensor, Tensor]) -> Tensor:
+        norms, angles = self.layer.head_norms or (), self.batch.angles[self.layer.rope]
+        wanted = any([self.needed[norm.weight] for norm in norms])
+        found = rope_heads_backward(*grads, self.tape.qkv, *angles, *self._head_norms(), wanted)
+        if wanted:
+            found, *by_weights = found
+            for norm, grad in zip(norms, by_weights, strict=True):
+                self.found[norm.weight] = grad.to(self.tensors[norm.weight].dtype)
+        return found
+
+    def _through_linears(self, which: int, grad: Tensor, x: Tensor, narrow: Optional) -> Tensor:
+        by_narrow = self.linears[which].by_narrow(grad)
+        self._to_parameters(which, grad, x, narrow, by_narrow)
+        return self.linears[which].by_input(grad, by_narrow)
+
+    def _to_parameters(self, which: int, grad: Tensor, x: Tensor, narrow: Any, by_narrow: Any) -> None:
+        self.linears[which].by_weights(grad, x, self.needed, self.found)
+        if self.by_pairs and narrow is not None:
+            self.linears[which].by_adapters(grad, x, narrow, by_narrow, self.by_pairs[which])
+
+
+def forward(
+    layer: Layer, tensors: Sequence[Tensor], batch: Batch, stream: Tensor, pending: Optional
+) -> tuple[Tensor, Tensor, Tape]:
+    stream, pending, tape = Forward(layer, tensors, batch).run(stream, pending)
+    return stream, pending, Tape(tape.stream) if layer.recomputes else tape
