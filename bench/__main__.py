@@ -10,7 +10,7 @@ from bench.cuda_measures import release_memory
 from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
-BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale"]
+BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "finetuning"]
 WITH_DATA = {"htm", "nab", "circuits"}
 
 

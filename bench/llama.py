@@ -5,23 +5,18 @@ contender has a process of its own with empty compiler caches, and runs while th
 HYBRID_BENCH_PEERS, a comma list of eager, compile and liger, restricts the peers.
 """
 
-import collections
 import contextlib
-import importlib.util
-import json
-import os
+import importlib
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 import hybrid
+from bench.contenders import chosen, is_installed, message, profile_kernels, send, start
 from bench.report import Table
 
 PEERS = ("eager", "compile", "liger")
@@ -37,8 +32,6 @@ CONFIG = {
 BATCH = (4, 2048)
 RATE = 1e-4
 WARM_UP_STEPS, TIMED_STEPS, KERNELS_SHOWN = 2, 5, 30
-CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
-MARK = "bench.llama "  # sets a contender's messages apart from whatever its libraries print
 
 Step = Callable[[], torch.Tensor]
 
@@ -75,9 +68,9 @@ def build_step(contender: str, device: str) -> Step:
 
 
 def measure(step: Step) -> dict[str, float]:
-    start = time.perf_counter()
+    began = time.perf_counter()
     first_loss = step().item()
-    first_step = time.perf_counter() - start
+    first_step = time.perf_counter() - began
     for _ in range(WARM_UP_STEPS):
         step()
     torch.cuda.reset_peak_memory_stats()
@@ -97,63 +90,24 @@ def measure(step: Step) -> dict[str, float]:
     }
 
 
-def profile_kernels(step: Step) -> list[dict[str, Any]]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
-        torch.cuda.synchronize()
-    times = collections.defaultdict(list)
-    for event in profile.events() or ():
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
-            times[event.name].append(event.time_range.elapsed_us() / 1000)
-    rows: list[dict[str, Any]] = [
-        {"kernel": f"`{_shortened(name)}`", "calls": len(each), "ms": sum(each)} for name, each in times.items()
-    ]
-    return sorted(rows, key=lambda row: -row["ms"])
-
-
-def _shortened(kernel: str) -> str:
-    for noise in ("void ", "at::native::", "(anonymous namespace)::", "c10::", "|"):
-        kernel = kernel.replace(noise, "")
-    return kernel[:110]
-
-
 def serve(contender: str) -> None:
     """A contender's process: gets ready, waits for its turn, and reports."""
     step = build_step(contender, "cuda")
     torch.cuda.synchronize()
-    print(MARK + "{}", flush=True)
+    send({})
     if sys.stdin.readline():
         result = {"row": measure(step), "kernels": profile_kernels(step) if contender == "hybrid" else []}
-        print(MARK + json.dumps(result), flush=True)
-
-
-def _start(contender: str, stack: contextlib.ExitStack) -> subprocess.Popen[str]:
-    folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
-    process = subprocess.Popen(
-        [sys.executable, "-m", "bench.llama", contender],
-        cwd=Path(__file__).parents[1],
-        env={**os.environ, **{name: os.path.join(folder, name.lower()) for name in CACHES}},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    return stack.enter_context(process)
-
-
-def _message(process: subprocess.Popen[str]) -> dict[str, Any] | None:
-    """The next one, or None if the process has ended."""
-    assert process.stdout
-    return next((json.loads(line.removeprefix(MARK)) for line in process.stdout if line.startswith(MARK)), None)
+        send(result)
 
 
 def _take_turns(contenders: list[str]) -> dict[str, dict[str, Any]]:
     results = {}
     with contextlib.ExitStack() as stack:
-        processes = {name: _start(name, stack) for name in contenders}
-        ready = {name: process for name, process in processes.items() if _message(process) is not None}
+        processes = {name: start("bench.llama", name, stack) for name in contenders}
+        ready = {name: process for name, process in processes.items() if message(process) is not None}
         for name, process in ready.items():
             print("go", file=process.stdin, flush=True)
-            if result := _message(process):
+            if result := message(process):
                 results[name] = result
                 print(name, result["row"], file=sys.stderr, flush=True)
             process.wait()
@@ -163,10 +117,8 @@ def _take_turns(contenders: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def run() -> list[Table]:
-    peers = [name.strip() for name in os.environ.get("HYBRID_BENCH_PEERS", ",".join(PEERS)).split(",") if name.strip()]
-    if unknown := set(peers) - set(PEERS):
-        raise ValueError(f"HYBRID_BENCH_PEERS: unknown peer {', '.join(unknown)}; choose from {', '.join(PEERS)}")
-    installed = [name for name in peers if name != "liger" or importlib.util.find_spec("liger_kernel")]
+    peers = chosen("HYBRID_BENCH_PEERS", PEERS)
+    installed = list(filter(is_installed, peers))
     results = _take_turns(["hybrid", *installed])
     if "hybrid" not in results:
         raise RuntimeError("hybrid's step failed; its error is above")

@@ -42,8 +42,8 @@ def _plain_flatten(tensors: Sequence[Tensor]) -> Tensor:
 
 
 @part(plain=_plain_flatten)
-def _flatten() -> Callable[[Sequence[Tensor]], Tensor]:
-    flatten, x = torch._C._nn.flatten_dense_tensors, torch.arange(6, device="cpu").view(2, 3)  # type: ignore[attr-defined]
+def _flatten() -> Callable[[Any], Tensor]:
+    flatten, x = torch._C._nn.flatten_dense_tensors, torch.arange(6, device="cpu").view(2, 3)
     expect(flatten([x, x.t()]).equal(_plain_flatten([x, x.t()])), "joins tensors")
     return flatten
 
@@ -54,8 +54,8 @@ def _plain_unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
 
 
 @part(plain=_plain_unflatten)
-def _unflatten() -> Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]:
-    unflatten, x = torch._C._nn.unflatten_dense_tensors, torch.arange(6, device="cpu").view(2, 3)  # type: ignore[attr-defined]
+def _unflatten() -> Callable[[Tensor, Any], Sequence[Tensor]]:
+    unflatten, x = torch._C._nn.unflatten_dense_tensors, torch.arange(6, device="cpu").view(2, 3)
     expect(unflatten(_plain_flatten([x, x + 1]), [x, x])[1].equal(x + 1), "splits a tensor into views")
     return unflatten
 

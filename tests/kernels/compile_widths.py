@@ -11,6 +11,7 @@ import torch
 import hybrid
 from hybrid import ops
 from hybrid.kernels import launch
+from hybrid.ops.attention.declarations import flat_attention, flat_attention_backward
 from tests.kernels.compile_samples import compile_instead_of_running
 
 # SmolLM2, GPT-2, Qwen, Gemma and Llama.
@@ -35,6 +36,10 @@ def calls(dtype):
     yield ops.softmax, 50257, (make(ROWS, 50257), 1)
     yield ops.softmax, 2048, (make(2048, ROWS), 0)
     yield ops.swiglu, 3072, (make(3072, 256).t(), make(256, 3072))
+    for width in (64, 128, 256):
+        q, k, spans = make(128, 4, width).detach(), make(128, 2, width).detach(), torch.zeros(5, 128, dtype=torch.int32)
+        yield flat_attention, width, (q, k, k, spans, 1.0)
+        yield flat_attention_backward, width, (q, k, k, spans, q, torch.empty(4, 128), q, 1.0)
     yield ops.gemm, 1024, (make(1024, 1024).detach(), make(1024, 1024).detach())
 
 

@@ -30,7 +30,11 @@ def test_every_op_is_in_a_build():
     assert {op for *_, ops in BUILDS for op in ops} == {e.id.op for e in hybrid.registry.list("ops", backend="triton")}
 
 
-@pytest.mark.parametrize(("arch", "dtype", "ops"), BUILDS)
+FLAT_STACK = [f"{op}{way}" for op in ("flat_attention", "rope_heads") for way in ("", "_backward")]
+FLAT_STACK += ["joined_glu_backward", "seeded_dropout"]
+
+
+@pytest.mark.parametrize(("arch", "dtype", "ops"), [*BUILDS, (90, "bfloat16", FLAT_STACK)])
 def test_kernels_compile_and_suit_our_launcher(arch, dtype, ops):
     kernels = run_compiler("compile_samples", arch, dtype, *ops)
     assert all(kernel["packable"] and not kernel["float_atomics"] for kernel in kernels)

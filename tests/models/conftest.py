@@ -1,6 +1,35 @@
+import contextlib
+import types
+
 import pytest
+import torch
+
+from hybrid.core import recording
+from hybrid.models.flat import capture, node
 
 
-@pytest.fixture(params=[False, pytest.param(True, marks=pytest.mark.gpu)], ids=["eager", "graphs"])
+@pytest.fixture
+def replays(device, monkeypatch):
+    """Without a GPU, a stand-in graph runs its code again at each replay, on the same buffers."""
+
+    def captured(function, pool):
+        def replay():
+            with recording.apart(), torch.no_grad(), node.without_autocast(device):
+                function()
+
+        return types.SimpleNamespace(replay=replay)
+
+    if device.type == "cpu":
+        monkeypatch.setattr(capture, "is_possible_on", lambda device: True)
+        monkeypatch.setattr(capture, "captured", captured)
+        for owner, name in ((capture, "aside"), (torch.cuda, "device")):
+            monkeypatch.setattr(owner, name, contextlib.nullcontext)
+        for name in ("graph_pool_handle", "current_stream"):
+            monkeypatch.setattr(torch.cuda, name, lambda *args: None)
+
+
+@pytest.fixture(params=[False, True], ids=["eager", "graphs"])
 def graphs(request):
+    if request.param:
+        request.getfixturevalue("replays")
     return request.param

@@ -53,7 +53,7 @@ def test_masks_labels_on_padding_and_packing(device, family, graphs):
 def test_on_triton(device, family):
     with hybrid.use("triton"):
         calls = assert_same_flat_step(*pair(device, family, num_hidden_layers=1), **padded(device, "holed"))
-    assert all(set(backends) == {"triton"} for backends in calls.backends.values())
+    assert all(label.startswith("triton") for backends in calls.backends.values() for label in backends)
 
 
 @pytest.mark.parametrize(("family", "options"), [("Qwen3", {}), ("Mistral", {"sliding_window": 150})])
@@ -107,9 +107,7 @@ def test_outputs_that_a_caller_can_read(device, mask, counts, graphs):
 def test_a_hook_on_the_backbone_sees_every_position(device):
     models = pair(device)
     for model in models:
-        model.model.register_forward_hook(
-            lambda _, args, out: type(out)(last_hidden_state=out[0] + out[0].mean(1, True))
-        )
+        model.model.register_forward_hook(lambda _, args, out: type(out)(last_hidden_state=out[0].flip(1)))
     assert_same_flat_step(*models, **padded(device))
 
 

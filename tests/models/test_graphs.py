@@ -38,14 +38,14 @@ def test_a_cpu_model_runs_eagerly_and_the_report_says_why():
     assert not graph_calls(assert_same_flat_step(plain, patched))
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 def test_one_capture_a_bucket(device):
     models = pair(device, graphs=True)
     found = [assert_same_flat_step(*models, **of_lengths(device, *each)) for each in ([9, 5], [200, 9], [70], [99, 99])]
     assert list(map(graph_calls, found)) == [{"capture": 1, "replay": 2}] * 2 + [{"replay": 2}] * 2
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 def test_varying_lengths_soon_need_no_capture(device):
     plain, patched = pair(device, graphs=True)
     for length in (100, 200, 300, 500):
@@ -54,7 +54,7 @@ def test_varying_lengths_soon_need_no_capture(device):
         assert graph_calls(assert_same_flat_step(plain, patched, **of_lengths(device, length, 2))) == {"replay": 2}
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0)])
 def test_several_forward_passes_and_an_evaluation_before_the_backward_passes(device, order):
     batches, results = [of_lengths(device, *each) for each in ([9, 5], [11, 3], [150, 20])], []
@@ -69,7 +69,7 @@ def test_several_forward_passes_and_an_evaluation_before_the_backward_passes(dev
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 def test_results_and_gradients_outlive_later_replays(device):
     model = pair(device, graphs=True)[1]
     out = model.model(batch(device)["input_ids"])[0]
@@ -81,7 +81,7 @@ def test_results_and_gradients_outlive_later_replays(device):
     torch.testing.assert_close(first, copies, rtol=0, atol=0)
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 def test_weights_are_never_stale(device):
     models = pair(device, graphs=True)
     assert_same_flat_step(*models)
@@ -100,7 +100,7 @@ def test_weights_are_never_stale(device):
         assert graph_calls(assert_same_flat_step(*models))["replay"] == 2
 
 
-@pytest.mark.gpu
+@pytest.mark.usefixtures("replays")
 def test_a_hook_stops_the_replays_until_it_is_removed(device):
     plain, patched = models = pair(device)
     report = hybrid.patch(patched, graphs=True)

@@ -179,8 +179,7 @@ def test_gradient_accumulation_under_trainer(device, tmp_path, graphs):
     with hybrid.record() as calls:
         for trainer in trainers:
             trainer.train()
-    assert calls["flat_attention_backward"] == 8 and bool(calls["flat_stack_graph"]) == (
-        graphs and device.type == "cuda"
-    )
+    assert calls["flat_attention_backward"] == 8
+    assert bool(calls["flat_stack_graph"]) == (graphs and device.type == "cuda")
     torch.testing.assert_close(patched.state_dict(), plain.state_dict())
     assert trainers[1].predict(data).predictions.shape[:2] == (8, 9)

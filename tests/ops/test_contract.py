@@ -110,7 +110,8 @@ def test_repeated_calls_run_the_kernel_give_the_same_bits_and_count_their_writes
     assert list(calls.backends[op.name]) == [backend]
 
 
-@for_kernels_of(filter(takes_floats, OPS))
+# How far 0 * NaN spreads in attention's gradient depends on the tiles, in torch too. See test_attention.py.
+@for_kernels_of(op for op in OPS if takes_floats(op) and op.name != "flat_attention_backward")
 @pytest.mark.parametrize("special", [float("nan"), float("inf"), float("-inf")])
 def test_nan_and_infinities_come_out_as_in_torch(op, backend, device, special, monkeypatch):
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # its gelu(inf) is NaN, unlike torch's own

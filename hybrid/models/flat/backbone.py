@@ -100,7 +100,7 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     dtype = _product_dtype(stack, x)
     positions = torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
     angles = [backbone.rotary_emb(x, positions, *rope) for rope in stack.ropes]
-    head_dim = stack.steps[0].module.self_attn.head_dim
+    head_dim = stack.head_dim
     if any(each.requires_grad or each.shape[1:] != (x.shape[1], head_dim) for pair in angles for each in pair):
         raise Unfit("its rope is learned, or turns only a part of each head")
     seed = torch.randint(2**62, (), device=x.device) if stack.drops else None

@@ -104,6 +104,10 @@ class Passes:
         self.results[0].copy_(grads[0])
 
 
+def is_possible_on(device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """One for all captures: a pool's free blocks belong to a stream, and cuBLAS keeps a workspace for each."""

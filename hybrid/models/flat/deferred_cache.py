@@ -15,7 +15,7 @@ class DeferredCache(DynamicCache):
         self._fill = fill
 
     def _resolve(self) -> None:
-        vars(self).update(vars(vars(self).pop("_fill")()) | vars(self))
+        self.__dict__.update(vars(self.__dict__.pop("_fill")()) | self.__dict__)
 
     def __getattr__(self, name: str) -> Any:
         if name not in _ATTRIBUTES or "_fill" not in vars(self):
@@ -26,4 +26,4 @@ class DeferredCache(DynamicCache):
     def __getstate__(self) -> dict[str, Any]:
         if "_fill" in vars(self):
             self._resolve()
-        return vars(self)
+        return self.__dict__

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hybrid.models.flat.adapters import Adapted, Adapter, packing_of
-from hybrid.models.flat.layer import Group, Layer, Scale
+from hybrid.models.flat.layer import QKV, Group, Layer, Scale
 from hybrid.models.flat.snapshot import Snapshot, facts_of
 from hybrid.models.installing import has_own_forward, hooks_of
 from hybrid.models.recognition import parts
@@ -62,6 +62,11 @@ class Stack:
     def holds(self, backbone: Any, found: Backbone) -> bool:
         same = found == self.found and (backbone.layers, backbone.norm) == self.parts and self.snapshot.holds()
         return same and facts_of(self.tensors) == self.facts and all(t.device == self.device for t in self.tensors[:1])
+
+    @property
+    def head_dim(self) -> int:
+        layer = self.steps[0].layer
+        return layer.groups[QKV].widths[1] // layer.key_heads
 
     @functools.cached_property
     def drops(self) -> bool:

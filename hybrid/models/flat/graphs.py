@@ -74,7 +74,8 @@ class Pool:
     """The graphs of one model on one device."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.handle, self.size = device, torch.cuda.graph_pool_handle(), 0
+        self.device, self.handle = device, torch.cuda.graph_pool_handle()
+        self.segments: list[int] = []  # in bytes
         self.buffers, self.families = Buffers(device), OrderedDict[Program, Family]()
         self.anchor: Any = None  # torch retires a pool with its last graph
         self.latest: Any = None  # the forward pass whose activations are in place
@@ -90,7 +91,8 @@ class Pool:
             yield
 
     def family(self, program: Program) -> Family:
-        family = self.families[program] = self.families.pop(program, None) or Family(program)
+        family = self.families.setdefault(program, Family(program))
+        self.families.move_to_end(program)
         if len(self.families) > MOST_PROGRAMS:
             self.families.popitem(last=False)
         return family
@@ -126,9 +128,10 @@ class Pool:
         size = len(code.stream) * _elements_a_token(code.program.layers, training) * code.batch.dtype.itemsize
 
         def forward() -> None:
-            if size > self.size:  # in one piece, which graphs of any size can divide, so that the pool stays this size
-                torch.empty(size - self.size, dtype=torch.uint8, device=self.device)
-                self.size = size
+            if size > sum(self.segments):  # it grows by one large segment, which graphs of any size can divide
+                self.segments.append(size - sum(self.segments))
+                held = [torch.empty(each, dtype=torch.uint8, device=self.device) for each in self.segments]
+                del held
             code.forward(tensors)
 
         first = capture.captured(forward, self.handle)
@@ -207,8 +210,20 @@ class _Stack(torch.autograd.Function):
             return None, *node.differentiate(ctx.call.plainly, saved, grads)
 
 
-_pools = weakref.WeakSet["Graphs"]()
-registry.kernel_cache_clearers.append(lambda: [each.clear() for each in _pools])
+_every = weakref.WeakSet["Graphs"]()
+
+
+def _clear(reference: weakref.ref["Graphs"]) -> None:
+    if graphs := reference():
+        graphs.clear()
+
+
+def _clear_all() -> None:
+    for each in _every:
+        each.clear()
+
+
+registry.kernel_cache_clearers.append(_clear_all)  # the graphs launch those kernels
 
 
 class Graphs:
@@ -216,14 +231,14 @@ class Graphs:
 
     def __init__(self) -> None:
         self.clear()
-        _pools.add(self)
+        _every.add(self)
 
-    def clear(self, *_: Any) -> None:
+    def clear(self) -> None:
         self.pool: Pool | None = None
         self.known: tuple[Any, ...] = (None, None, {})  # a stack, its tensors' addresses, and its families
 
     def obstacle(self, stack: Stack, dtype: torch.dtype) -> str | None:
-        if not stack.tensors[0].is_cuda:
+        if not capture.is_possible_on(stack.tensors[0].device):
             return "the model is not on a GPU"
         if private.under_dispatch_mode():
             return "a TorchDispatchMode is watching the ops"
@@ -233,19 +248,18 @@ class Graphs:
                     "FSDP2 gathers each layer" if step.sharded else "its layers have a checkpoint function of its own"
                 )
         request = choices.request(choices.current(), flat_attention.name)
-        too_wide = stack.steps[0].module.self_attn.head_dim > WIDEST_HEAD  # type: ignore[union-attr, operator]
-        if dtype == torch.float64 or too_wide or (request and request.backend != "triton") or not _has_triton():
+        declined = (request and request.backend != "triton") or not _has_triton()
+        if dtype == torch.float64 or stack.head_dim > WIDEST_HEAD or declined:
             return "its attention has no kernel here"
         return None if stack.owns_tensors else "its weights are not the modules' own parameters"
 
     def _family(self, stack: Stack, addresses: list[int], key: tuple[Any, ...]) -> tuple[Pool, Family]:
         """A program is slow to hash, so the latest stack's are remembered."""
-        if self.pool is None or self.pool.device != stack.device:
-            self.clear()
-            self.pool, clear = Pool(stack.tensors[0].device), weakref.WeakMethod(self.clear)
-            weakref.finalize(stack.tensors[0].untyped_storage(), lambda: (clear() or int)()).atexit = False
         if self.known[0] is not stack or self.known[1] != addresses:
-            self.known = stack, addresses, {}
+            self.known = stack, addresses, {}  # this may free the weights of before, and so the pool
+        if self.pool is None or self.pool.device != stack.device:
+            self.pool, self.known = Pool(stack.tensors[0].device), (stack, addresses, {})
+            weakref.finalize(stack.tensors[0].untyped_storage(), _clear, weakref.ref(self)).atexit = False
         pool, families = self.pool, self.known[2]
         if key not in families:
             training, dtypes, choice = key[:3]

@@ -35,7 +35,7 @@ class Linears(NamedTuple):
             if bias is not None and narrow is None:
                 torch.addmm(tensors[bias].to(dtype), x, weight.to(dtype), out=part)
                 continue
-            part.addmm_(x, weight.to(dtype), beta=narrow is not None)
+            part.addmm_(x, weight.to(dtype), beta=0 if narrow is None else 1)
             if bias is not None:
                 part.add_(tensors[bias])
         return out, narrow

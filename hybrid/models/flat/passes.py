@@ -102,7 +102,7 @@ class Forward(Pass):
         qkv, narrow_qkv = linears[QKV].forward(x)
         q_scale, k_scale, eps = self._head_norms()
         q, k, v = rope_heads(qkv, *batch.angles[layer.rope], q_scale, k_scale, layer.key_heads, eps)
-        attention = x, qkv if layer.head_norms else None, q, k, v
+        attention: tuple[Any, ...] = x, qkv if layer.head_norms else None, q, k, v
         del qkv
         attended, totals = flat_attention(q, k, v, batch.spans[layer.window], layer.scale)
         branch, narrow_out = linears[OUT].forward(attended.flatten(1))

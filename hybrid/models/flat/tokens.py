@@ -58,23 +58,21 @@ def samples_by_length(ends: np.ndarray, shape: Sequence[int]) -> np.ndarray:
 
 
 class Tokens(NamedTuple):
-    """The positions that are computed, then filler up to `count`. Filler sees no key and is seen by no query."""
+    """The positions that are computed, then filler up to `size`. Filler sees no key and is seen by no query."""
 
     kept: Tensor | None  # their places in the flattened batch; None for all
     real: int
-    count: int
+    size: int
     spans: tuple[Tensor, ...]
 
     def gather(self, x: Tensor) -> Tensor:
-        """[batch, length, width] to [count, width]."""
+        """[batch, length, width] to [size, width]."""
         x = x.flatten(0, 1) if self.kept is None else x.flatten(0, 1).index_select(0, self.kept)
-        return (
-            torch.nn.functional.pad(x, (0, 0, 0, self.count - self.real)) if self.count > self.real else x.contiguous()
-        )
+        return torch.nn.functional.pad(x, (0, 0, 0, self.size - self.real)) if self.size > self.real else x.contiguous()
 
     def scatter(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         """Back, with zeros at the positions that were dropped."""
-        x = x[: self.real] if self.count > self.real else x
+        x = x[: self.real] if self.size > self.real else x
         if self.kept is None:
             return x.unflatten(0, shape)
         return x.new_zeros(shape[0] * shape[1], x.shape[1]).index_copy_(0, self.kept, x).unflatten(0, shape)

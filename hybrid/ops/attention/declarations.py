@@ -39,6 +39,11 @@ def _by_token(x: Tensor, like: Tensor) -> Tensor:
     return x.flatten(0, 1).transpose(0, 1).to(like.dtype).contiguous()
 
 
+def _rounded(weights: Tensor, like: Tensor) -> Tensor:
+    """torch's attention, too, feeds its second products in the inputs' dtype."""
+    return weights.to(like.dtype).to(weights.dtype)
+
+
 def _flat_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The output, and each query's logsumexp as [heads, tokens]. A query that sees no key gives zeros in both."""
     _check(q, k, v, spans)
@@ -48,8 +53,10 @@ def _flat_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float
         for queries, keys, hidden in _blocks(spans):
             blind = hidden.all(-1, keepdim=True)
             scores = (qs[:, :, queries] @ ks[:, :, keys].mT * scale).masked_fill(hidden & ~blind, -torch.inf)
-            totals.append(scores.logsumexp(-1, keepdim=True).masked_fill(blind, 0))
-            outputs.append((scores.softmax(-1) @ vs[:, :, keys]).masked_fill(blind, 0))
+            peak = scores.detach().amax(-1, keepdim=True)
+            total = (weights := (scores - peak).exp()).sum(-1, keepdim=True)
+            totals.append((peak + total.log()).masked_fill(blind, 0))
+            outputs.append((_rounded(weights, q) @ vs[:, :, keys] / total).masked_fill(blind, 0))
     return _by_token(torch.cat(outputs, 2), q), torch.cat(totals, 2).flatten(0, 1)[..., 0]
 
 
@@ -64,10 +71,10 @@ def _flat_attention_backward(
         for queries, keys, hidden in _blocks(spans):
             scores = qs[:, :, queries] @ ks[:, :, keys].mT * scale - totals[:, :, queries]
             weights = scores.masked_fill(hidden, -torch.inf).exp()
-            slopes = weights * (grads[:, :, queries] @ vs[:, :, keys].mT - shifts[:, :, queries]) * scale
+            slopes = _rounded(weights * (grads[:, :, queries] @ vs[:, :, keys].mT - shifts[:, :, queries]), q) * scale
             for_q[:, :, queries] = slopes @ ks[:, :, keys]
             for_k[:, :, keys] += (slopes.mT @ qs[:, :, queries]).sum(1, keepdim=True)
-            for_v[:, :, keys] += (weights.mT @ grads[:, :, queries]).sum(1, keepdim=True)
+            for_v[:, :, keys] += (_rounded(weights, q).mT @ grads[:, :, queries]).sum(1, keepdim=True)
     return _by_token(for_q, q), _by_token(for_k, k), _by_token(for_v, v)
 
 

@@ -1,7 +1,6 @@
 """Dropout whose mask is a hash of a seed, a salt and each element's place, so that nothing keeps the mask."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +35,7 @@ seeded_dropout = define_op(
 
 
 @seeded_dropout.register("triton", supports=lambda x, *_: x.is_contiguous(), dtypes=FLOATS, entry="drop", planned=True)
-def _plan(*args: Any) -> Callable[..., Tensor]:
+def _plan(x: Tensor, seed: Tensor, salt: int, p: float) -> Callable[..., Tensor]:
     from hybrid.ops.dropout.kernels import plan
 
-    return plan(*args, MULTIPLIERS)
+    return plan(x, seed, salt, p, MULTIPLIERS)

@@ -162,7 +162,13 @@ def _options(logits: Tensor, ignore_index: int, cover: rows.Cover) -> dict[str, 
 
 
 def plan_forward(
-    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    *,
+    few_rows: int = FEW_ROWS,
 ) -> Callable[..., Tensor]:
     wide, amount = accumulator(logits.dtype), float(smoothing) or None
     allocate = allocator(logits.device, [5, target.numel()], wide)
@@ -170,7 +176,7 @@ def plan_forward(
         return lambda *args: allocate()
     # The rows must come in the order of the labels, which one row of them in any layout does.
     order = Operand.of(logits) if logits.dim() == 2 else Operand.new(logits.dtype, logits.shape)
-    budget = FORWARD_FOR_FEW if target.numel() <= FEW_ROWS and logits.shape[-1] > FORWARD.widest else FORWARD
+    budget = FORWARD_FOR_FEW if target.numel() <= few_rows and logits.shape[-1] > FORWARD.widest else FORWARD
     cover = rows.cover(logits.shape, logits.dim() - 1, {"order": order, "logits": Operand.of(logits)}, budget)
     examples: list[Example] = [wide, logits, target, weight, amount]
     launch = prepare(

@@ -94,7 +94,7 @@ def _sweep(
 ) -> Any:  # fmt: skip
     (reduction, ignore_index, smoothing), (tokens, classes) = settings, (len(input), len(linear_weight))
     wide, step = torch.promote_types(input.dtype, torch.float32), _tokens_per_chunk(tokens, classes * input.itemsize)
-    divisor, of_chunks = None, []
+    divisor, of_chunks, steady = None, [], "triton:steady" if backend == "triton" else backend
     by_input, by_weight, by_bias = wanted
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(tokens)
@@ -116,7 +116,7 @@ def _sweep(
             torch.mm(x, linear_weight.t(), out=logits)
         else:
             torch.addmm(bias, x, linear_weight.t(), out=logits)
-        found = steps.statistics.call_on(backend, logits, labels, weight, ignore_index, smoothing)
+        found = steps.statistics.call_on(steady, logits, labels, weight, ignore_index, smoothing)
         of_chunks.append(found[steps.LOSS :])
         if any(wanted):
             steps.logit_gradients.call_on(
@@ -132,7 +132,7 @@ def _sweep(
     del scratch  # before a float32 gradient is cast
 
     losses = of_chunks[0] if len(of_chunks) == 1 else torch.cat([input.new_empty(2, 0, dtype=wide), *of_chunks], 1)
-    loss = steps.reduce_losses(backend, losses, [tokens], reduction, wide)[0]
+    loss = steps.reduce_losses("torch", losses, [tokens], reduction, wide)[0]  # a new count compiles nothing
     gradients = [each.to(input.dtype) for each in (for_input, for_weight, for_bias) if each is not None]
     return (loss, *gradients) if gradients else loss
 

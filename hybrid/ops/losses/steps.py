@@ -111,6 +111,14 @@ def _plan_statistics(*args: Any) -> Callable[..., Tensor]:
     return plan_forward(*args)
 
 
+@statistics.register("triton", "steady", dtypes=FLOATS, entry="cross_entropy_forward", planned=True, rank=1)
+def _plan_steady_statistics(*args: Any) -> Callable[..., Tensor]:
+    """One kernel for any number of rows."""
+    from hybrid.ops.losses.kernels import plan_forward
+
+    return plan_forward(*args, few_rows=0)
+
+
 @logit_gradients.register("triton", dtypes=FLOATS, entry="cross_entropy_backward", planned=True)
 def _plan_gradients(*args: Any) -> Callable[..., Tensor]:
     from hybrid.ops.losses.kernels import plan_backward

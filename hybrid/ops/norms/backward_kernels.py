@@ -36,7 +36,7 @@ ONE_ROW_WIDTHS = range(1025, 4096)
 # rms_norm's rows fit up to here, if the weights are read anew for each use rather than kept.
 LEAN_WIDTHS = range(8193, 16385)
 STAGES = 3  # rows on their way into shared memory
-_SHARE_ROWS, _SHARE_ELEMENTS = 256, 4096  # at most, in a tile of `add_up_shares`
+_SHARE_ROWS, _SHARE_COLUMNS = 256, 16  # a tile of `add_up_shares`, the same for any number of rows
 
 
 class Moments(NamedTuple):
@@ -364,8 +364,7 @@ def plan_backward(
         new_weight_shares, new_bias_shares = (
             allocator(device, [count, shape[-1]], wide) if each else type(None) for each in wanted
         )
-        height = min(_SHARE_ROWS, rows.ceil_power_of_2(count))
-        columns = _SHARE_ELEMENTS // height
+        height, columns = (_SHARE_ROWS, _SHARE_COLUMNS) if device.type == "cuda" else (4, 1024)  # for the interpreter
         programs = ceil_div(shape[-1], columns) if any(wanted) else 0
         options: dict[str, Any] = {"count": count, "width": shape[-1], "ROWS": height, "COLUMNS": columns}
         add_up = prepare(add_up_shares, device, programs, [*wanted, *share_types], warps=8, **options)

@@ -1,0 +1,175 @@
+"""Training steps on batches as people have them: forward, backward, gradient clipping and AdamW, with bf16 weights.
+
+Lengths are log-normal with sigma 0.7, from 8 to 2,048, and the first 40% of a sample has no label.
+
+| workload | model | batch |
+|---|---|---|
+| LoRA short | Qwen3-0.6B; float32 LoRA of rank 16 on all linears; autocast | 4 padded samples of median 200 |
+| LoRA 1B | a Llama of 1.2B, with the same LoRA | 8 padded samples of median 400 |
+| padded | that Llama | the same |
+| packed | that Llama | 4 x 2,048, filled with samples of median 400 |
+| dense | that Llama | 4 x 2,048, all labelled |
+| small | Qwen3-0.6B | the same |
+| Gemma | Gemma3-1B | the same |
+
+All contenders are timed on the same 24 batches, by the wall clock. A peer has seen their shapes before. `hybrid` has
+not: it has run 30 other steps, and "seen" is its second pass. The warm-up is what those 30 steps took beyond that
+rate; the first workload of each model starts with empty caches. `compile` is torch.compile with flex attention.
+HYBRID_BENCH_PEERS and HYBRID_BENCH_WORKLOADS, both comma lists, restrict the run.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+import hybrid
+from bench.contenders import chosen, is_installed, message, profile_kernels, send, start
+from bench.report import Table, announced
+from bench.workloads import WORKLOADS, Inputs, Workload, batches, build_model, with_lora
+
+PEERS = ("eager", "liger", "compile")
+FIRST_STEPS, TIMED_STEPS, KERNELS_SHOWN = 30, 24, 12
+RATE = 1e-4
+
+Step = Callable[[Inputs], torch.Tensor]
+
+
+def build_step(workload: Workload, contender: str, device: str) -> Step:
+    model = build_model(workload, device, "flex_attention" if contender == "compile" else "sdpa")
+    if contender == "liger":  # it rewrites transformers' globals, which only this process sees
+        liger = importlib.import_module("liger_kernel.transformers")
+        getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+    model = with_lora(model) if workload.lora else model
+    parameters, ours = [each for each in model.parameters() if each.requires_grad], contender.startswith("hybrid")
+    optimizer: torch.optim.Optimizer
+    if ours:
+        report = hybrid.patch(model, graphs=contender.endswith("graphs"))
+        assert not report.left, report
+        optimizer = hybrid.optim.AdamW(parameters, lr=RATE, max_grad_norm=1.0)
+    else:
+        optimizer = torch.optim.AdamW(parameters, lr=RATE, fused=True)
+    forward = torch.compile(model) if contender == "compile" else model
+
+    def step(inputs: Inputs) -> torch.Tensor:
+        with torch.autocast(device, torch.bfloat16, enabled=workload.lora):
+            loss = forward(**inputs).loss
+        loss.backward()
+        if not ours:
+            torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def timed(step: Step, data: Sequence[Inputs]) -> tuple[float, float]:
+    """The mean ms of a step, and the first loss."""
+    torch.cuda.synchronize()
+    began = time.perf_counter()
+    losses = [step(inputs) for inputs in data]
+    torch.cuda.synchronize()
+    return (time.perf_counter() - began) / len(data) * 1000, losses[0].item()
+
+
+def memory() -> dict[str, float]:
+    return {
+        "peak GiB": torch.cuda.max_memory_allocated() / 2**30,
+        "reserved GiB": torch.cuda.max_memory_reserved() / 2**30,
+    }
+
+
+def measure(workload: Workload, contender: str) -> dict[str, Any]:
+    step, data = build_step(workload, contender, "cuda"), batches(workload, FIRST_STEPS + TIMED_STEPS, "cuda")
+    first, later = data[:FIRST_STEPS], data[FIRST_STEPS:]
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    if not contender.startswith("hybrid"):
+        shapes = {inputs["input_ids"].shape: inputs for inputs in later}
+        _, loss = timed(step, [first[0], later[0], *shapes.values()])
+        torch.cuda.reset_peak_memory_stats()
+        return {"ms": timed(step, later)[0], **memory(), "first loss": loss}
+    early, loss = timed(step, first)
+    torch.cuda.reset_peak_memory_stats()
+    new, seen = timed(step, later)[0], timed(step, later)[0]
+    row = {"ms": new, **memory(), "first loss": loss, "seen ms": seen, "warm-up s": (early - seen) * FIRST_STEPS / 1000}
+    with hybrid.record() as calls:
+        step(later[0])
+    assert set(calls.backends["flat_attention_backward"]) == {"triton"}, calls
+    assert bool(calls["flat_stack_graph"]) == contender.endswith("graphs"), calls
+    return {**row, "kernels": profile_kernels(lambda: step(later[0]))}
+
+
+def serve() -> None:
+    """A process: imports, then measures each contender and workload that it is sent."""
+    for module in ("peft", "transformers.models.llama.modeling_llama"):
+        importlib.import_module(module)
+    torch.ones(1, device="cuda")
+    send({})
+    models = set()
+    for line in sys.stdin:
+        contender, name = line.rstrip().split("\t")
+        if contender.startswith("hybrid") and (kind := WORKLOADS[name].config["model_type"]) not in models:
+            models.add(kind)
+            os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(os.environ["TRITON_CACHE_DIR"]))
+            hybrid.registry.clear_cache()
+        result = measure(WORKLOADS[name], contender)
+        gc.collect()
+        torch.cuda.empty_cache()
+        send(result)
+
+
+def _measure_all(names: list[str], peers: list[str]) -> dict[str, dict[str, dict[str, Any]]]:
+    results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in names}
+    with contextlib.ExitStack() as stack:
+        processes = {name: start("bench.finetuning", name, stack) for name in ("hybrid", *peers)}
+        processes = {name: process for name, process in processes.items() if message(process) is not None}
+        for name in names:
+            workload = WORKLOADS[name]
+            ours = ["hybrid, graphs"] * (workload.layout == "padded") + ["hybrid"]
+            for contender in (*ours, *workload.peers):
+                if (owner := contender.partition(",")[0]) not in processes:
+                    continue
+                print(contender, name, sep="\t", file=processes[owner].stdin, flush=True)
+                if (result := message(processes[owner])) is None:
+                    if owner == "hybrid":
+                        raise RuntimeError(f"hybrid failed on {name}; its error is above")
+                    processes[owner] = start("bench.finetuning", owner, stack)
+                    message(processes[owner])
+                    continue
+                results[name][contender] = result
+                announced((name, contender, {key: value for key, value in result.items() if key != "kernels"}))
+    return results
+
+
+def run() -> list[Table]:
+    peers = list(filter(is_installed, chosen("HYBRID_BENCH_PEERS", PEERS)))
+    rows, profiles = [], []
+    for name, results in _measure_all(chosen("HYBRID_BENCH_WORKLOADS", list(WORKLOADS)), peers).items():
+        best = min((each for each in results if each.startswith("hybrid")), key=lambda each: results[each]["ms"])
+        kernels = results[best]["kernels"]
+        for contender, row in results.items():
+            loss = row.pop("first loss")
+            # A peer may round its loss to bf16.
+            assert abs(loss / results[best].setdefault("loss", loss) - 1) <= 2**-8, (name, contender, loss)
+            figures = {key: value for key, value in row.items() if key not in ("kernels", "loss")}
+            rows.append(
+                {"workload": name, "contender": contender, "over our best": row["ms"] / results[best]["ms"], **figures}
+            )
+        total = f"All {sum(row['calls'] for row in kernels)} launches take {sum(row['ms'] for row in kernels):.1f} ms."
+        profiles.append(
+            Table(f"The largest kernels: {name} ({best}), first timed batch", kernels[:KERNELS_SHOWN], total)
+        )
+    return [Table("A step", rows), *profiles]
+
+
+if __name__ == "__main__":
+    serve()
