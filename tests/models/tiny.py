@@ -107,5 +107,5 @@ def assert_same_flat_step(plain, patched, **options):
         assert_same_step(plain, patched, **options)
     assert calls["flat_attention"] and calls["flat_attention_backward"] and not calls["rope"], calls
     if next(patched.parameters()).is_cuda:
-        assert not [op for op, backends in calls.backends.items() if backends["torch"] and op != "sum"], calls
+        assert not [op for op, backends in calls.backends.items() if backends["torch"]], calls
     return calls

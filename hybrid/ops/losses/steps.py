@@ -32,7 +32,7 @@ def reduce_losses(
     """
     if reduction == "none":
         return rows[0].view(shape).to(dtype, copy=True), None
-    total, weight = reductions.sum.call_on(backend, rows, 1, False, None, None)
+    total, weight = rows.sum(1) if backend == "torch" else reductions.sum.call_on(backend, rows, 1, False, None, None)
     if reduction == "sum":
         return total.to(dtype, copy=True), None
     if torch.compiler.is_compiling():
