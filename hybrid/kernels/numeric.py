@@ -76,6 +76,17 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    if INTERPRETING:  # it has no products of bfloat16
+        result = tl.dot(convert(a, tl.float32), convert(b, tl.float32), total)
+    elif a.dtype == tl.float32:
+        result = tl.dot(a, b, total, input_precision="ieee")
+    else:
+        result = tl.dot(a, b, total)
+    return result
+
+
+@triton.jit
 def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """The fast form loses |x| ulps of float32, which a 16-bit result cannot show."""
     if PRECISE and not INTERPRETING:

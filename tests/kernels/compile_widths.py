@@ -12,6 +12,7 @@ import hybrid
 from hybrid import ops
 from hybrid.kernels import launch
 from hybrid.ops.attention.declarations import flat_attention, flat_attention_backward
+from hybrid.ops.low_rank.declarations import low_rank, low_rank_gradients_
 from tests.kernels.compile_samples import compile_instead_of_running
 
 # SmolLM2, GPT-2, Qwen, Gemma and Llama.
@@ -40,6 +41,10 @@ def calls(dtype):
         q, k, spans = make(128, 4, width).detach(), make(128, 2, width).detach(), torch.zeros(5, 128, dtype=torch.int32)
         yield flat_attention, width, (q, k, k, spans, 1.0)
         yield flat_attention_backward, width, (q, k, k, spans, q, torch.empty(4, 128), q, 1.0)
+    for rank in (48, 256):
+        x, narrow, a, b = (make(*shape).detach() for shape in ((128, 512), (128, rank), (rank, 512), (512, rank)))
+        yield low_rank, rank, (x, a, b, False)
+        yield low_rank_gradients_, rank, (x, x, narrow, narrow, a, b)
     yield ops.gemm, 1024, (make(1024, 1024).detach(), make(1024, 1024).detach())
 
 
@@ -50,7 +55,7 @@ def main(arch, dtype):
     for op, width, args in calls(dtype):
         with hybrid.use("triton"):
             out = op(*args)
-        results = [each for each in (out if isinstance(out, tuple) else [out]) if each.requires_grad]
+        results = [each for each in (out if isinstance(out, tuple) else [out]) if getattr(each, "requires_grad", False)]
         torch.autograd.backward(results, [torch.empty_like(each) for each in results])
         for kernel in launched:
             print(json.dumps({"op": op.name, "width": width, "kernel": kernel.name, "shared": kernel.shared}))

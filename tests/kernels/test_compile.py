@@ -31,7 +31,7 @@ def test_every_op_is_in_a_build():
 
 
 FLAT_STACK = [f"{op}{way}" for op in ("flat_attention", "rope_heads") for way in ("", "_backward")]
-FLAT_STACK += ["joined_glu_backward", "seeded_dropout"]
+FLAT_STACK += ["joined_glu_backward", "seeded_dropout", "low_rank", "low_rank_gradients_"]
 
 
 @pytest.mark.parametrize(("arch", "dtype", "ops"), [*BUILDS, (90, "bfloat16", FLAT_STACK)])

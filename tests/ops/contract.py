@@ -39,7 +39,7 @@ _UNDECLARED_SAMPLES = {"adamw_": _adamw_samples, "global_norm": _norm_samples}
 
 
 def dtypes_of(op):
-    return FLOATS[:3] if op.name.startswith("flat_attention") else _DTYPES.get(op.module, FLOATS)
+    return FLOATS[:3] if op.name.startswith(("flat_attention", "low_rank")) else _DTYPES.get(op.module, FLOATS)
 
 
 def kernels(ops):

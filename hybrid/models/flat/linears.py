@@ -1,5 +1,6 @@
 """A group of linear layers with its adapters, in both passes."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from hybrid.models.flat.adapters import Pair
 from hybrid.models.flat.layer import Group
+from hybrid.ops.low_rank.declarations import low_rank, low_rank_gradients_
 
 Drop = Callable[[Tensor, slice, float], Tensor]  # dropout for the adapter of these ranks: the same mask at every call
 
@@ -21,51 +23,53 @@ class Linears(NamedTuple):
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs side by side, and the adapters' narrow product."""
         group, tensors, dtype = self.group, self.tensors, x.dtype
-        weights = [tensors[at].t() for at in group.weights]
+        weights = [cast(tensors[at], dtype) for at in group.weights]
         if self.adapters is None:
-            narrow, out = None, x.new_empty(x.shape[0], sum(group.widths))
+            out, narrow = x.new_empty(x.shape[0], sum(group.widths)), None
         else:  # it goes first, since a large product adds to its output almost for free
-            narrow = self._narrow(x, self.adapters)
-            out = narrow @ self.adapters.b.t()
+            out, narrow = self._adapted(x, self.adapters)
         if torch.is_grad_enabled():
             biases = [None if at is None else tensors[at].to(dtype) for at in group.biases]
-            parts = [torch.nn.functional.linear(x, w.t().to(dtype), b) for w, b in zip(weights, biases, strict=True)]
+            parts = [torch.nn.functional.linear(x, *pair) for pair in zip(weights, biases, strict=True)]
             return torch.cat(parts, 1) + (0 if narrow is None else out), narrow
         for part, weight, bias in zip(self._parts(out), weights, group.biases, strict=True):
-            if bias is not None and narrow is None:
-                torch.addmm(tensors[bias].to(dtype), x, weight.to(dtype), out=part)
-                continue
-            part.addmm_(x, weight.to(dtype), beta=0 if narrow is None else 1)
-            if bias is not None:
-                part.add_(tensors[bias])
+            if narrow is not None:
+                part.addmm_(x, weight.t())
+                if bias is not None:
+                    part.add_(tensors[bias])
+            elif bias is not None:
+                torch.addmm(cast(tensors[bias], dtype), x, weight.t(), out=part)
+            else:
+                torch.mm(x, weight.t(), out=part)
         return out, narrow
 
-    def _narrow(self, x: Tensor, adapters: Pair) -> Tensor:
+    def _adapted(self, x: Tensor, adapters: Pair) -> tuple[Tensor, Tensor]:
         if not adapters.dropouts:
-            return x @ adapters.a.t()
+            return low_rank(x, adapters.a, adapters.b, False)
         parts = [self.drop(x, ranks, p) @ adapters.a[ranks].t() for ranks, p in adapters.dropouts]
-        return torch.cat([*parts, x.new_zeros(len(x), len(adapters.a) - adapters.dropouts[-1][0].stop)], 1)
+        narrow = torch.cat([*parts, x.new_zeros(len(x), len(adapters.a) - adapters.dropouts[-1][0].stop)], 1)
+        return narrow @ adapters.b.t(), narrow
 
     def _parts(self, joined: Tensor) -> Sequence[Tensor]:
         return joined.split_with_sizes(self.group.widths, 1) if len(self.group.widths) > 1 else (joined,)
 
-    def by_narrow(self, grad: Tensor) -> Tensor | None:
-        return None if self.adapters is None else grad @ self.adapters.b
-
-    def by_input(self, grad: Tensor, by_narrow: Tensor | None) -> Tensor:
-        total = None
-        if self.adapters is not None and by_narrow is not None:
-            total = None if self.adapters.dropouts else by_narrow @ self.adapters.a
-            for ranks, p in self.adapters.dropouts:
-                term = self.drop(by_narrow[:, ranks] @ self.adapters.a[ranks], ranks, p)
-                total = term if total is None else total.add_(term)
-        weights, parts = [self.tensors[at].to(grad.dtype) for at in self.group.weights], self._parts(grad)
+    def by_input(self, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        """And the gradient by the adapters' narrow product."""
+        total, by_narrow = (None, None) if self.adapters is None else self._through_adapters(grad, self.adapters)
+        weights = [cast(self.tensors[at], grad.dtype) for at in self.group.weights]
         if len(weights) > 2 and grad.shape[0] >= 2 * self.group.inputs:  # copying them costs less than narrow products
-            weights, parts = [torch.cat(weights)], (grad,)
-        for part, weight in zip(parts, weights, strict=True):
-            total = part @ weight if total is None else total.addmm_(part, weight)
+            weights = [torch.cat(weights)]
+        for part, weight in zip(self._parts(grad) if len(weights) > 1 else [grad], weights, strict=True):
+            total = torch.mm(part, weight) if total is None else total.addmm_(part, weight)
         assert total is not None
-        return total
+        return total, by_narrow
+
+    def _through_adapters(self, grad: Tensor, adapters: Pair) -> tuple[Tensor, Tensor]:
+        if not adapters.dropouts:
+            return low_rank(grad, adapters.a, adapters.b, True)
+        by_narrow = grad @ adapters.b
+        terms = (self.drop(by_narrow[:, ranks] @ adapters.a[ranks], ranks, p) for ranks, p in adapters.dropouts)
+        return functools.reduce(Tensor.add_, terms), by_narrow
 
     def by_weights(self, grad: Tensor, x: Tensor, needed: Sequence[bool], found: list[Tensor | None]) -> None:
         group = self.group
@@ -80,8 +84,14 @@ class Linears(NamedTuple):
                 found[bias] = self._parts(grad)[index].sum(0)
 
     def by_adapters(self, grad: Tensor, x: Tensor, narrow: Tensor, by_narrow: Tensor, into: Pair) -> None:
-        torch.mm(grad.t(), narrow, out=into.b)
         if not into.dropouts:
-            torch.mm(by_narrow.t(), x, out=into.a)
+            low_rank_gradients_(x, grad, narrow, by_narrow, into.a, into.b)
+            return
+        torch.mm(grad.t(), narrow, out=into.b)
         for ranks, p in into.dropouts:
             torch.mm(by_narrow[:, ranks].t(), self.drop(x, ranks, p), out=into.a[ranks])
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` costs the host as much as a launch, even where it does nothing."""
+    return x if x.dtype is dtype else x.to(dtype)

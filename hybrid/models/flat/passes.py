@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hybrid import ops
 from hybrid.models.flat.layer import DOWN, GATE_UP, OUT, QKV, Layer, Scale
-from hybrid.models.flat.linears import Linears
+from hybrid.models.flat.linears import Linears, cast
 from hybrid.models.single.decoder import scale_of
 from hybrid.ops.attention.declarations import flat_attention, flat_attention_backward
 from hybrid.ops.dropout.declarations import seeded_dropout
@@ -87,9 +87,9 @@ class Pass:
 
     def _add_and_norm(self, norm: Scale, stream: Tensor, branch: Optional) -> tuple[Tensor, Tensor]:
         if branch is None:
-            return self._norm(norm, stream).to(self.batch.dtype), stream
+            return cast(self._norm(norm, stream), self.batch.dtype), stream
         normed, stream = ops.add_rms_norm(branch, stream, stream.shape[1:], self._scale(norm), norm.eps)
-        return normed.to(self.batch.dtype), stream
+        return cast(normed, self.batch.dtype), stream
 
 
 class Forward(Pass):
@@ -133,18 +133,17 @@ class Backward(Pass):
     def run(self, by_middle: Tensor, by_output: Tensor) -> tuple[Tensor, list[Optional]]:
         """From the gradients by the forward pass's two results: that by its summed input, and those by the tensors."""
         layer, tape, batch = self.layer, self.tape, self.batch
-        grad = self._through_norm(layer.after_mlp, by_output, tape.mlp_output).to(batch.dtype)
-        by_narrow = self.linears[DOWN].by_narrow(grad)
-        by_gate_up, product = joined_glu_backward(
-            tape.gate_up, self.linears[DOWN].by_input(grad, by_narrow), layer.activation
-        )
+        grad = cast(self._through_norm(layer.after_mlp, by_output, tape.mlp_output), batch.dtype)
+        by_product, by_narrow = self.linears[DOWN].by_input(grad)
+        by_gate_up, product = joined_glu_backward(tape.gate_up, by_product, layer.activation)
+        del by_product
         self._to_parameters(DOWN, grad, product, tape.narrow_down, by_narrow)
         del product
         grad = self._through_linears(GATE_UP, by_gate_up, tape.mlp_input, tape.narrow_gate_up)
         del by_gate_up
         by_middle = self._through_norm(layer.before_mlp, grad, tape.middle, by_middle)
 
-        grad = self._through_norm(layer.after_attention, by_middle, tape.attention_output).to(batch.dtype)
+        grad = cast(self._through_norm(layer.after_attention, by_middle, tape.attention_output), batch.dtype)
         grad = self._through_linears(OUT, grad, tape.attended.flatten(1), tape.narrow_out).view(tape.attended.shape)
         attention = tape.q, tape.k, tape.v, batch.spans[layer.window], tape.attended, tape.totals
         grad = self._through_rope(flat_attention_backward(*attention, grad, layer.scale))
@@ -176,9 +175,9 @@ class Backward(Pass):
         return found
 
     def _through_linears(self, which: int, grad: Tensor, x: Tensor, narrow: Optional) -> Tensor:
-        by_narrow = self.linears[which].by_narrow(grad)
+        by_input, by_narrow = self.linears[which].by_input(grad)
         self._to_parameters(which, grad, x, narrow, by_narrow)
-        return self.linears[which].by_input(grad, by_narrow)
+        return by_input
 
     def _to_parameters(self, which: int, grad: Tensor, x: Tensor, narrow: Any, by_narrow: Any) -> None:
         self.linears[which].by_weights(grad, x, self.needed, self.found)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Launch, prepare
-from hybrid.kernels.numeric import INF, INTERPRETING, convert, store
+from hybrid.kernels.numeric import INF, convert, dot, store
 from hybrid.ops.attention import spans as layout
 from hybrid.ptx.driver import CannotLaunch
 from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2
@@ -42,17 +42,6 @@ class Walk(NamedTuple):
     whole_start: tl.tensor
     whole_stop: tl.tensor
     stop: tl.tensor
-
-
-@triton.jit
-def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if INTERPRETING:  # it has no products of bfloat16
-        result = tl.dot(convert(a, tl.float32), convert(b, tl.float32), total)
-    elif a.dtype == tl.float32:
-        result = tl.dot(a, b, total, input_precision="ieee")
-    else:
-        result = tl.dot(a, b, total)
-    return result
 
 
 @triton.jit
@@ -146,7 +135,7 @@ def _scores(
     MASKED: tl.constexpr, S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """[queries from `start`, keys from `at`], not yet scaled."""
-    scores = _dot(qs, tl.trans(ks), None)
+    scores = dot(qs, tl.trans(ks), None)
     if MASKED:
         queries, keys = (start + tl.arange(0, S.kept))[:, None], at + tl.arange(0, S.step)
         stops = _row(spans, STOP, keys, tokens, S)
@@ -172,7 +161,7 @@ def attend(
             weights, shrink = tl.exp2(scores * rate - higher[:, None]), tl.exp2(peak - higher)
             peak, total = higher, total * shrink + tl.sum(weights, 1)
             vs = _tile(v, at, group, tokens, S.groups, S.step, S)
-            result = _dot(convert(weights, vs.dtype), vs, result * shrink[:, None])
+            result = dot(convert(weights, vs.dtype), vs, result * shrink[:, None])
     blind, queries = total == 0, start + tl.arange(0, S.kept)
     pointers, exists = _place(out, start, head, tokens, S.heads, S.kept, S)
     store(pointers, result * tl.where(blind, 0, 1 / total)[:, None], exists)
@@ -200,8 +189,8 @@ def query_gradients(
             at = _start_of(walk, step, masked, S)
             ks, vs = _tile(k, at, group, tokens, S.groups, S.step, S), _tile(v, at, group, tokens, S.groups, S.step, S)
             weights = tl.exp2(_scores(qs, ks, spans, start, at, tokens, masked, S) * rate - total[:, None])
-            slopes = weights * (_dot(grads, tl.trans(vs), None) - shift[:, None])
-            result = _dot(convert(slopes, ks.dtype), ks, result)
+            slopes = weights * (dot(grads, tl.trans(vs), None) - shift[:, None])
+            result = dot(convert(slopes, ks.dtype), ks, result)
     pointers, exists = _place(for_q, start, head, tokens, S.heads, S.kept, S)
     store(pointers, result * tl.cast(scale, tl.float32), exists)
 
@@ -233,16 +222,16 @@ def _key_tile(
             queries, qs = at + tl.arange(0, S.step), _tile(q, at, head, tokens, S.heads, S.step, S)
             grads = _tile(grad, at, head, tokens, S.heads, S.step, S)
             total = _row(totals, head, queries, tokens, S) * LOG2_E
-            weights = tl.exp2(_dot(ks, tl.trans(qs), None) * rate - total[None, :])
+            weights = tl.exp2(dot(ks, tl.trans(qs), None) * rate - total[None, :])
             if masked:
                 weights = tl.where(
                     (keys[:, None] <= queries[None, :]) & (queries[None, :] < stops[:, None]), weights, 0
                 )
             if for_v is not None:
-                by_v = _dot(convert(weights, grads.dtype), grads, by_v)
+                by_v = dot(convert(weights, grads.dtype), grads, by_v)
             if for_k is not None:
-                slopes = weights * (_dot(vs, tl.trans(grads), None) - _row(shifts, head, queries, tokens, S)[None, :])
-                by_k = _dot(convert(slopes, qs.dtype), qs, by_k)
+                slopes = weights * (dot(vs, tl.trans(grads), None) - _row(shifts, head, queries, tokens, S)[None, :])
+                by_k = dot(convert(slopes, qs.dtype), qs, by_k)
     if for_k is not None:
         pointers, exists = _place(for_k, start, group, tokens, S.groups, S.kept, S)
         store(pointers, by_k * tl.cast(scale, tl.float32), exists)

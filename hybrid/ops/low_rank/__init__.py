@@ -1,0 +1,1 @@
+"""The products of LoRA, two to a launch."""
