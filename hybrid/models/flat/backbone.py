@@ -21,6 +21,7 @@ from hybrid.models.single import decoder, sharded
 
 READ = "hybrid_read"  # by this keyword, a fused loss says which positions of the output it reads
 Read = Callable[[], np.ndarray]
+HOST_BOUND = 1 << 23  # up to this many hidden values, the GPU runs a layer sooner than the host launches it
 
 
 class Runner:
@@ -113,7 +114,7 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     count = tokens.bucket_of(real) if graphs else tokens.rounded(real, x.device)
     flat = tokens.lay_out(starts, visible, computed, count, stack.windows, x.device)
     angles = [(flat.gather(cos.expand(len(x), -1, -1)), flat.gather(sin.expand(len(x), -1, -1))) for cos, sin in angles]
-    batch = Batch(dtype, tuple(angles), flat.spans, seed)
+    batch = Batch(dtype, tuple(angles), flat.spans, seed, not graphs and count * x.shape[2] <= HOST_BOUND)
     hidden = _run(stack, graphs, backbone, batch, flat, x)
 
     cache = _deferred_cache(found, backbone, inputs) if cached else None

@@ -36,7 +36,7 @@ def inputs_of(batch: Batch, stream: Tensor) -> list[Tensor]:
 def with_inputs(batch: Batch, inputs: Sequence[Tensor]) -> tuple[Batch, Tensor]:
     given = iter(inputs)
     stream, angles = next(given), tuple((next(given), next(given)) for _ in batch.angles)
-    return Batch(batch.dtype, angles, tuple(next(given) for _ in batch.spans), next(given, None)), stream
+    return batch._replace(angles=angles, spans=tuple(next(given) for _ in batch.spans), seed=next(given, None)), stream
 
 
 class Buffers:

@@ -10,7 +10,7 @@ class Scale(NamedTuple):
 
     weight: int
     eps: float
-    offset: int
+    offset: int  # 0 or 1
 
 
 class Group(NamedTuple):
@@ -40,6 +40,10 @@ class Layer(NamedTuple):
     first_adapter: int  # the adapters' matrices end the list, from here on
     salt: int  # of its dropout masks
     recomputes: bool  # it keeps only its input for the backward pass
+
+    def norms(self) -> list[Scale]:
+        every = self.before_attention, self.after_attention, self.before_mlp, self.after_mlp, *(self.head_norms or ())
+        return [norm for norm in every if norm]
 
 
 QKV, OUT, GATE_UP, DOWN = range(4)

@@ -19,6 +19,7 @@ from hybrid.ops.dropout.declarations import seeded_dropout
 from hybrid.ops.glus.joined import glu, joined_glu_backward
 from hybrid.ops.heads.declarations import rope_heads, rope_heads_backward
 from hybrid.ops.norms.declarations import norm_backward
+from hybrid.runtime import private
 
 Optional = Tensor | None
 MOST_RANKS = 1 << 16  # of a group's adapters together, so that each has its own dropout mask
@@ -31,6 +32,7 @@ class Batch(NamedTuple):
     angles: tuple[tuple[Tensor, Tensor], ...]
     spans: tuple[Tensor, ...]
     seed: Optional
+    few_launches: bool  # the host's time limits the step, and not the GPU's
 
 
 class Tape(NamedTuple):
@@ -70,13 +72,17 @@ class Pass:
             packed = layer.adapters.pack(tensors[layer.first_adapter :], batch.dtype) if packed is None else packed
             pairs = layer.adapters.pairs(packed)
         self.packed = packed
-        self.linears = [
-            Linears(group, tensors, pairs[at], functools.partial(_drop, batch.seed, layer.salt * len(pairs) + at))
-            for at, group in enumerate(layer.groups)
-        ]
+        drops = [functools.partial(_drop, batch.seed, layer.salt * len(pairs) + at) for at in range(len(pairs))]
+        every = zip(layer.groups, pairs, drops, strict=True)
+        self.linears = [Linears(group, tensors, pair, drop, batch.few_launches) for group, pair, drop in every]
+        self.shifted: dict[int, Tensor] = {}
+        if places := [norm.weight for norm in layer.norms() if norm.offset]:
+            weights = [tensors[at] for at in places]
+            scales = private.unflatten(scale_of(private.flatten(weights), 1), weights)
+            self.shifted = dict(zip(places, scales, strict=True))
 
     def _scale(self, norm: Scale) -> Tensor:
-        return scale_of(self.tensors[norm.weight], norm.offset)
+        return (self.shifted if norm.offset else self.tensors)[norm.weight]
 
     def _head_norms(self) -> tuple[Optional, Optional, float]:
         norms = self.layer.head_norms

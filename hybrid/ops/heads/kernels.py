@@ -11,7 +11,8 @@ from hybrid.kernels.launch import Constants, Launch, prepare
 from hybrid.kernels.numeric import compute_type, convert, inverse_root, store
 from hybrid.runtime.strides import accumulator, allocator, ceil_div, ceil_power_of_2
 
-PAIRS = 1024  # a program
+PAIRS = 1024  # a tile
+SUMMING_TILES = 8  # a program that sums a weight's gradient, since a sum across its warps is slow
 Optional = Tensor | None
 
 
@@ -88,25 +89,29 @@ def split_heads(
 
 @triton.jit
 def _rotate_back(
-    out: tl.tensor, shares: tl.tensor, grad: tl.tensor, joined: tl.tensor, weight: tl.tensor, inputs: tl.tuple,
-    at: Places, S: tl.constexpr,
+    out: tl.tensor, shares: tl.tensor, grad: tl.tensor, weight: tl.tensor, inputs: tl.tuple, first: tl.tensor,
+    BEFORE: tl.constexpr, HEADS: tl.constexpr, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    cos, sin, eps = inputs
-    y1, y2 = _load(grad + at.own, at.exists, S)
-    cos1, cos2 = _load(cos + at.angle, at.exists, S)
-    sin1, sin2 = _load(sin + at.angle, at.exists, S)
-    g1, g2 = y1 * cos1 + y2 * sin2, y2 * cos2 - y1 * sin1
-    if joined is not None:
-        x1, x2 = _load(joined + at.joined, at.exists, S)
-        x1, x2, scale = _normed(x1, x2, eps, at.exists, S)
-        if shares is not None:
-            column, own = tl.arange(0, S.columns), shares + tl.program_id(0).to(tl.int64) * (2 * S.half)
-            _store(own + column, (tl.sum(g1 * x1, 0), tl.sum(g2 * x2, 0)), column < S.half, S)
-        w1, w2 = _weights(weight, S)
-        g1, g2 = g1 * w1, g2 * w2
-        slope = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / (2 * S.half)
-        g1, g2 = (g1 - x1 * slope) * scale, (g2 - x2 * slope) * scale
-    _store(out + at.joined, (g1, g2), at.exists, S)
+    joined, cos, sin, eps, tokens = inputs
+    share1, share2 = tl.zeros((S.rows, S.columns), S.compute), tl.zeros((S.rows, S.columns), S.compute)
+    for tile in range(S.tiles):
+        at = _places(first + tile, tokens, BEFORE, HEADS, S)
+        y1, y2 = _load(grad + at.own, at.exists, S)
+        cos1, cos2 = _load(cos + at.angle, at.exists, S)
+        sin1, sin2 = _load(sin + at.angle, at.exists, S)
+        g1, g2 = y1 * cos1 + y2 * sin2, y2 * cos2 - y1 * sin1
+        if joined is not None:
+            x1, x2 = _load(joined + at.joined, at.exists, S)
+            x1, x2, scale = _normed(x1, x2, eps, at.exists, S)
+            share1, share2 = share1 + g1 * x1, share2 + g2 * x2
+            w1, w2 = _weights(weight, S)
+            g1, g2 = g1 * w1, g2 * w2
+            slope = tl.sum(g1 * x1 + g2 * x2, 1, keep_dims=True) / (2 * S.half)
+            g1, g2 = (g1 - x1 * slope) * scale, (g2 - x2 * slope) * scale
+        _store(out + at.joined, (g1, g2), at.exists, S)
+    if shares is not None:
+        column, own = tl.arange(0, S.columns), shares + tl.program_id(0).to(tl.int64) * (2 * S.half)
+        _store(own + column, (tl.sum(share1, 0), tl.sum(share2, 0)), column < S.half, S)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -116,27 +121,29 @@ def join_heads(
     S: tl.constexpr,
 ) -> None:  # fmt: skip
     """`shares` gets each program's part of a weight's gradient."""
-    tile, q_tiles, k_tiles = tl.program_id(0), tl.cdiv(tokens * S.heads, S.rows), tl.cdiv(tokens * S.groups, S.rows)
-    if tile < q_tiles:
-        _rotate_back(out, shares, for_q, joined, q_weight, (cos, sin, eps), _places(tile, tokens, 0, S.heads, S), S)
-    elif tile < q_tiles + k_tiles:
-        of_k = _places(tile - q_tiles, tokens, S.heads, S.groups, S)
-        _rotate_back(out, shares, for_k, joined, k_weight, (cos, sin, eps), of_k, S)
+    first, inputs = tl.program_id(0) * S.tiles, (joined, cos, sin, eps, tokens)
+    q_tiles = tl.cdiv(tokens * S.heads, S.rows * S.tiles) * S.tiles
+    k_tiles = tl.cdiv(tokens * S.groups, S.rows * S.tiles) * S.tiles
+    if first < q_tiles:
+        _rotate_back(out, shares, for_q, q_weight, inputs, first, 0, S.heads, S)
+    elif first < q_tiles + k_tiles:
+        _rotate_back(out, shares, for_k, k_weight, inputs, first - q_tiles, S.heads, S.groups, S)
     else:
-        at = _places(tile - q_tiles - k_tiles, tokens, S.heads + S.groups, S.groups, S)
-        _store(out + at.joined, _load(for_v + at.own, at.exists, S), at.exists, S)
+        for tile in tl.static_range(S.tiles):
+            at = _places(first + tile - q_tiles - k_tiles, tokens, S.heads + S.groups, S.groups, S)
+            _store(out + at.joined, _load(for_v + at.own, at.exists, S), at.exists, S)
 
 
-def _prepare(kernel: Any, examples: list[Any], cos: Tensor, heads: int, groups: int) -> tuple[Launch, int, int]:
+def _prepare(
+    kernel: Any, examples: list[Any], cos: Tensor, heads: int, groups: int, tiles: int = 1
+) -> tuple[Launch, int, int]:
     """The launch, and how many programs q and k each have. The first example is the results' dtype."""
     tokens, half = len(cos), cos.shape[1] // 2
-    columns = ceil_power_of_2(half)
+    columns, compute = ceil_power_of_2(half), compute_type(examples[0])
     rows = PAIRS // columns
-    q_tiles, k_tiles = ceil_div(tokens * heads, rows), ceil_div(tokens * groups, rows)
-    shape = Constants(
-        heads=heads, groups=groups, half=half, rows=rows, columns=columns, compute=compute_type(examples[0])
-    )
-    return prepare(kernel, cos.device, q_tiles + 2 * k_tiles, examples, tokens=tokens, S=shape), q_tiles, k_tiles
+    of_q, of_k = ceil_div(tokens * heads, rows * tiles), ceil_div(tokens * groups, rows * tiles)
+    shape = Constants(heads=heads, groups=groups, half=half, rows=rows, columns=columns, tiles=tiles, compute=compute)
+    return prepare(kernel, cos.device, of_q + 2 * of_k, examples, tokens=tokens, S=shape), of_q, of_k
 
 
 def plan_forward(
@@ -161,13 +168,13 @@ def plan_backward(
 ) -> Callable[..., Any]:  # fmt: skip
     (tokens, heads, dim), groups, eps, wide = for_q.shape, for_k.shape[1], float(eps), accumulator(for_q.dtype)
     examples = [for_q.dtype, wide if by_weights else None, for_q, for_k, for_v, joined, cos, sin, q_weight, k_weight]
-    launch, q_tiles, k_tiles = _prepare(join_heads, [*examples, eps], cos, heads, groups)
+    launch, of_q, of_k = _prepare(join_heads, [*examples, eps], cos, heads, groups, SUMMING_TILES if by_weights else 1)
     new_out = allocator(for_q.device, [tokens, (heads + 2 * groups) * dim], for_q.dtype)
-    new_shares = allocator(for_q.device, [q_tiles + k_tiles, dim], wide)
+    new_shares = allocator(for_q.device, [of_q + of_k, dim], wide)
 
     def run(*args: Any) -> Any:
         out, shares = new_out(), new_shares() if by_weights else None
         launch(out, shares, *args[:-2], eps)
-        return out if shares is None else (out, shares[:q_tiles].sum(0), shares[q_tiles:].sum(0))
+        return out if shares is None else (out, shares[:of_q].sum(0), shares[of_q:].sum(0))
 
     return run

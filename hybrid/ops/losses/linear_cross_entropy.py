@@ -71,9 +71,10 @@ def _chunked_reference(
     return _sweep("torch", input, linear_weight, bias, target, weight, grad, settings, wanted)
 
 
-def _tokens_per_chunk(tokens: int, row_bytes: int) -> int:
-    most = max(1, CHUNK_BYTES // row_bytes)
+def _tokens_per_chunk(tokens: int, row_bytes: int, widening_bytes: int) -> int:
+    """A chunk may pass the limit by what it saves, if the weight gradient then needs no float32 sum."""
     even = max(FEWEST_TOKENS, -(-tokens // (USUAL_CHUNKS * 128)) * 128)
+    most = even if even * row_bytes <= CHUNK_BYTES + widening_bytes else max(1, CHUNK_BYTES // row_bytes)
     return max(1, min(tokens, even, most // 128 * 128 or most))
 
 
@@ -93,15 +94,17 @@ def _sweep(
     grad: Optional, settings: tuple[str, int, float], wanted: Sequence[bool],
 ) -> Any:  # fmt: skip
     (reduction, ignore_index, smoothing), (tokens, classes) = settings, (len(input), len(linear_weight))
-    wide, step = torch.promote_types(input.dtype, torch.float32), _tokens_per_chunk(tokens, classes * input.itemsize)
+    wide, (by_input, by_weight, by_bias) = torch.promote_types(input.dtype, torch.float32), wanted
+    cheap = linear_weight.numel() <= CHEAP_ELEMENTS
+    widening = linear_weight.numel() * (wide.itemsize - input.itemsize) if by_weight and not cheap else 0
+    step = _tokens_per_chunk(tokens, classes * input.itemsize, widening)
     divisor, of_chunks, steady = None, [], "triton:steady" if backend == "triton" else backend
-    by_input, by_weight, by_bias = wanted
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(tokens)
         if reduction == "mean":
             divisor = steps.label_weights(target, weight, classes, ignore_index, wide).sum()
     for_input = input.new_empty(input.shape) if by_input else None
-    sum_wide = tokens > step * (1 if linear_weight.numel() <= CHEAP_ELEMENTS else USUAL_CHUNKS)
+    sum_wide = tokens > step * (1 if cheap else USUAL_CHUNKS)
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
     for_weight = new(linear_weight.shape, dtype=total_dtype) if by_weight else None
     for_bias = input.new_zeros(classes, dtype=wide) if by_bias else None
