@@ -87,19 +87,6 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def add_product(a: tl.tensor, b: tl.tensor, total: tl.tensor, lost: tl.tensor) -> tl.tuple:
-    """In float32, a step of Kahan's sum. cuBLAS splits long sums, so a plain one would have five times its error."""
-    if a.dtype == tl.float32:
-        step = dot(a, b, lost)
-        lost = step - ((total + step) - total)
-        lost = tl.where(tl.abs(lost) < INF, lost, 0)
-        total += step
-    else:
-        total = dot(a, b, total)
-    return total, lost
-
-
-@triton.jit
 def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """The fast form loses |x| ulps of float32, which a 16-bit result cannot show."""
     if PRECISE and not INTERPRETING:

@@ -41,7 +41,7 @@ def calls(dtype):
         q, k, spans = make(128, 4, width).detach(), make(128, 2, width).detach(), torch.zeros(5, 128, dtype=torch.int32)
         yield flat_attention, width, (q, k, k, spans, 1.0)
         yield flat_attention_backward, width, (q, k, k, spans, q, torch.empty(4, 128), q, 1.0)
-    for rank in (48, 256):
+    for rank in (48, 256) if dtype.itemsize == 2 else ():
         x, narrow, a, b = (make(*shape).detach() for shape in ((128, 512), (128, rank), (rank, 512), (512, rank)))
         yield low_rank, rank, (x, a, b, False)
         yield low_rank_gradients_, rank, (x, x, narrow, narrow, a, b)

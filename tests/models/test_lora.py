@@ -110,6 +110,8 @@ def test_float32_adapters_on_bfloat16_weights_are_as_accurate_as_unpatched(devic
             loss = model(**padded(device)).loss
         loss.backward()
         assert bool(calls["flat_attention"]) == (model is models[1])
+        assert bool(calls["low_rank"]) == (model is models[1] and not graphs)
+        assert device.type == "cpu" or not calls.backends["low_rank"]["torch"]
         results.append(torch.cat([grad.flatten() for grad in gradients(model).values()]))
     theirs, ours, exact = results
     assert ours.dtype == torch.float32 and (ours - exact).norm() <= 2 * (theirs - exact).norm()

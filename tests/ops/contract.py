@@ -39,7 +39,9 @@ _UNDECLARED_SAMPLES = {"adamw_": _adamw_samples, "global_norm": _norm_samples}
 
 
 def dtypes_of(op):
-    return FLOATS[:3] if op.name.startswith(("flat_attention", "low_rank")) else _DTYPES.get(op.module, FLOATS)
+    if op.name.startswith("low_rank"):
+        return FLOATS[1:3]
+    return FLOATS[:3] if op.name.startswith("flat_attention") else _DTYPES.get(op.module, FLOATS)
 
 
 def kernels(ops):
@@ -55,7 +57,8 @@ def is_differentiable(op, position, value):
     return torch.is_tensor(value) and value.is_floating_point() and position not in op.mutates and not class_weights
 
 
-def unbound_samples(op, device, dtype=torch.float32):
+def unbound_samples(op, device, dtype=None):
+    dtype = dtype or dtypes_of(op)[0]
     if op.opaque:
         return map(copy.deepcopy, _slow_samples(op, device, dtype))
     return iter((op.samples or _UNDECLARED_SAMPLES[op.name])(Make(device, dtype)))
@@ -67,7 +70,7 @@ def _slow_samples(op, device, dtype):
     return list(op.samples(Make(device, dtype)))
 
 
-def samples(op, device, dtype=torch.float32, gradients=False):
+def samples(op, device, dtype=None, gradients=False):
     """Arguments, by position. Each call makes the same values afresh, so that each run can have its own."""
     for sample in unbound_samples(op, device, dtype):
         args = op.bind(*sample)

@@ -137,6 +137,13 @@ def test_the_weight_gradient_stays_accurate_however_many_chunks(chunks, device, 
     assert (ours - exact).norm() <= 2 * (whole - exact).norm()
 
 
+def test_an_odd_vocabulary_reads_no_unwritten_memory(device, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "new_empty", lambda x, *size, **options: x.new_zeros(*size, **options) / 0)
+    make = Make(device, torch.bfloat16)
+    found = with_gradients(ops.linear_cross_entropy, [make(128, 16), make(77, 16)], make.integers(77, 128))
+    assert all(each.isfinite().all() for each in found)
+
+
 def test_a_second_backward_pass_and_a_frozen_layer(device):
     make = Make(device)
     x, matrix, target = make(19, 8).requires_grad_(), make(20, 8), make.integers(20, 19)

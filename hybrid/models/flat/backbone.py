@@ -21,7 +21,7 @@ from hybrid.models.single import decoder, sharded
 
 READ = "hybrid_read"  # by this keyword, a fused loss says which positions of the output it reads
 Read = Callable[[], np.ndarray]
-HOST_BOUND = 1 << 23  # up to this many hidden values, the GPU runs a layer sooner than the host launches it
+HOST_BOUND = 3 << 22  # up to this many hidden values, the GPU runs a layer sooner than the host launches it
 
 
 class Runner:

@@ -10,7 +10,7 @@ from torch import Tensor
 from hybrid.core.op import Op
 from hybrid.models.flat.adapters import Pair
 from hybrid.models.flat.layer import Group
-from hybrid.ops.low_rank.declarations import low_rank, low_rank_gradients_
+from hybrid.ops.low_rank.declarations import DTYPES, low_rank, low_rank_gradients_
 
 Drop = Callable[[Tensor, slice, float], Tensor]  # dropout for the adapter of these ranks: the same mask at every call
 
@@ -47,14 +47,14 @@ class Linears(NamedTuple):
 
     def _adapted(self, x: Tensor, adapters: Pair) -> tuple[Tensor, Tensor]:
         if not adapters.dropouts:
-            return self._step(low_rank)(x, adapters.a, adapters.b, False)
+            return self._step(low_rank, x)(x, adapters.a, adapters.b, False)
         parts = [self.drop(x, ranks, p) @ adapters.a[ranks].t() for ranks, p in adapters.dropouts]
         narrow = torch.cat([*parts, x.new_zeros(len(x), len(adapters.a) - adapters.dropouts[-1][0].stop)], 1)
         return narrow @ adapters.b.t(), narrow
 
-    def _step(self, op: Op) -> Callable[..., Any]:
+    def _step(self, op: Op, x: Tensor) -> Callable[..., Any]:
         """Our kernels spare the host most of its time, but cuBLAS takes a third less of the GPU's."""
-        return op if self.few_launches else op.reference
+        return op if self.few_launches and x.dtype in DTYPES else op.reference
 
     def _parts(self, joined: Tensor) -> Sequence[Tensor]:
         return joined.split_with_sizes(self.group.widths, 1) if len(self.group.widths) > 1 else (joined,)
@@ -72,7 +72,7 @@ class Linears(NamedTuple):
 
     def _through_adapters(self, grad: Tensor, adapters: Pair) -> tuple[Tensor, Tensor]:
         if not adapters.dropouts:
-            return self._step(low_rank)(grad, adapters.a, adapters.b, True)
+            return self._step(low_rank, grad)(grad, adapters.a, adapters.b, True)
         by_narrow = grad @ adapters.b
         terms = (self.drop(by_narrow[:, ranks] @ adapters.a[ranks], ranks, p) for ranks, p in adapters.dropouts)
         return functools.reduce(Tensor.add_, terms), by_narrow
@@ -91,7 +91,7 @@ class Linears(NamedTuple):
 
     def by_adapters(self, grad: Tensor, x: Tensor, narrow: Tensor, by_narrow: Tensor, into: Pair) -> None:
         if not into.dropouts:
-            self._step(low_rank_gradients_)(x, grad, narrow, by_narrow, into.a, into.b)
+            self._step(low_rank_gradients_, x)(x, grad, narrow, by_narrow, into.a, into.b)
             return
         torch.mm(grad.t(), narrow, out=into.b)
         for ranks, p in into.dropouts:

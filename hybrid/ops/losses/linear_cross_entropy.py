@@ -108,8 +108,8 @@ def _sweep(
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
     for_weight = new(linear_weight.shape, dtype=total_dtype) if by_weight else None
     for_bias = input.new_zeros(classes, dtype=wide) if by_bias else None
-    # An aligned pitch keeps cuBLAS on its fast kernels when the vocabulary is odd.
-    scratch = input.new_empty(min(step, tokens), -(-classes // 8) * 8)[:, :classes]
+    # An aligned pitch keeps cuBLAS on its fast kernels when the vocabulary is odd. A CPU's AMX would read the gap.
+    scratch = input.new_empty(min(step, tokens), -(-classes // 8) * 8 if input.is_cuda else classes)[:, :classes]
 
     for start in range(0, tokens, step):
         rows = slice(start, start + step)

@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.core.op import FLOATS, define_op
+from hybrid.core.op import define_op
 from hybrid.core.samples import Make
 
 HIGHEST_RANK = 256  # for the kernels
+DTYPES = torch.bfloat16, torch.float16  # of the kernels, which need tensor cores
 
 
 def _low_rank(x: Tensor, a: Tensor, b: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
@@ -65,7 +66,7 @@ low_rank_gradients_ = define_op(
 )
 
 
-@low_rank.register("triton", supports=_supports, dtypes=FLOATS[:3], entry="two_products", planned=True)
+@low_rank.register("triton", supports=_supports, dtypes=DTYPES, entry="two_products", planned=True)
 def _plan(*args: Any) -> Callable[..., Any]:
     from hybrid.ops.low_rank.kernels import plan_products
 
@@ -73,7 +74,7 @@ def _plan(*args: Any) -> Callable[..., Any]:
 
 
 @low_rank_gradients_.register(
-    "triton", supports=_supports_gradients, dtypes=FLOATS[:3], entry="two_gradients", planned=True
+    "triton", supports=_supports_gradients, dtypes=DTYPES, entry="two_gradients", planned=True
 )
 def _plan_gradients(*args: Any) -> Callable[..., Any]:
     from hybrid.ops.low_rank.kernels import plan_gradients

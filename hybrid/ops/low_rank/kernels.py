@@ -8,11 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from hybrid.kernels.launch import Constants, Launch, prepare, with_most_stages
-from hybrid.kernels.numeric import add_product, convert, dot, store
+from hybrid.kernels.numeric import convert, dot, store
 from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2
 
 FEWEST_RANKS = 64  # so that all of a layer's groups share one kernel
-FLOAT32_STEP = 32  # it has no tensor cores, and a short step keeps its sums accurate
 
 
 class Tiles(NamedTuple):
@@ -44,11 +43,10 @@ def two_products(
 ) -> None:  # fmt: skip
     rows, ranks = tl.program_id(0).to(tl.int64) * S.kept + tl.arange(0, S.kept), tl.arange(0, S.ranks)
     real, total = rows[:, None] < tokens, tl.zeros((S.kept, S.ranks), tl.float32)
-    lost = total
     for start in tl.range(0, inputs, S.step, num_stages=S.stages):
         inner = start + tl.arange(0, S.step)
         left = _tile(x, rows, inner, tokens, inputs, False)
-        total, lost = add_product(left, _tile(down, inner, ranks, inputs, rank, S.transposed), total, lost)
+        total = dot(left, _tile(down, inner, ranks, inputs, rank, S.transposed), total)
     rounded = convert(tl.where(ranks[None, :] < rank, total, 0), x.dtype.element_ty)  # an infinity times 0 was NaN
     store(narrow + rows[:, None] * rank + ranks[None, :], rounded, real & (ranks[None, :] < rank))
     for start in tl.range(0, outputs, S.step, num_stages=S.stages):
@@ -83,17 +81,16 @@ def _over_tokens(
     wide: tl.tensor, narrow: tl.tensor, columns: tl.tensor, tokens: int, width: int, rank: int, S: tl.constexpr
 ) -> tl.tensor:
     total = tl.zeros((S.kept, S.ranks), tl.float32)
-    lost = total
     for start in tl.range(0, tokens, S.step, num_stages=S.stages):
         rows = start + tl.arange(0, S.step)
         left = _tile(wide, columns, rows, width, tokens, True)
-        total, lost = add_product(left, _tile(narrow, rows, tl.arange(0, S.ranks), tokens, rank, False), total, lost)
+        total = dot(left, _tile(narrow, rows, tl.arange(0, S.ranks), tokens, rank, False), total)
     return total
 
 
 def _prepare(kernel: Any, tiles: Tiles, programs: int, examples: list[Any], transposed: bool, **sizes: Any) -> Launch:
     x, ranks = examples[2], max(FEWEST_RANKS, ceil_power_of_2(sizes["rank"]))
-    step = FLOAT32_STEP if x.itemsize == 4 else tiles.step_bytes // (ranks * x.itemsize)
+    step = tiles.step_bytes // (ranks * x.itemsize)
 
     def attempt(stages: int) -> Launch:
         options = Constants(kept=tiles.kept, ranks=ranks, step=step, stages=stages, transposed=transposed)
