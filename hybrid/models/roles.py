@@ -20,12 +20,17 @@ def _ignoring_finding(forward: Callable[..., Any]) -> Callable[..., Any]:
     return lambda found, module, *args, **kwargs: forward(module, *args, **kwargs)
 
 
+def _own_forward(found: Any, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """For a role that only the fusion around it speeds up."""
+    return type(module).forward(module, *args, **kwargs)
+
+
 # Pickles hold these names.
 roles.update(
     torch_rms_norm=Role("rms_norm", parts.compare_torch_norm, _ignoring_finding(modules.rms_norm_forward)),
     torch_layer_norm=Role("layer_norm", parts.compare_torch_norm, _ignoring_finding(modules.layer_norm_forward)),
     norm=Role("rms_norm", parts.compare_norm, decoder.norm_forward),
-    activation=Role("", parts.compare_activation, NotImplemented),
+    activation=Role("", parts.compare_activation, _own_forward),
     mlp=Role("fused GLU", parts.compare_mlp, decoder.mlp_forward),
     attention=Role("rope", compare_attention, decoder.attention_forward),
     layer=Role("add_rms_norm", compare_layer, decoder.layer_forward),
