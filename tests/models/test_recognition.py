@@ -1,6 +1,7 @@
 """A module is replaced only if it computes what ours does, and the report names what is left."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -82,6 +83,100 @@ def test_changed_settings_are_followed(device):
         model.resize_token_embeddings(72, mean_resizing=False)
     models[1].load_state_dict(models[0].state_dict())
     assert assert_same_flat_step(*models)["linear_cross_entropy"] == 1
+
+
+def test_a_config_that_turns_bidirectional_is_followed(device):
+    models = pair(device)
+    assert_same_flat_step(*models)
+    for model in models:
+        model.config.is_causal = False
+    assert_same_step(*models)
+
+
+@pytest.mark.parametrize("before", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize(
+    ("attention", "owner", "name"),
+    [
+        ("eager", llama, "eager_attention_forward"),
+        ("eager", llama, "repeat_kv"),
+        ("sdpa", functional, "scaled_dot_product_attention"),
+    ],
+)
+def test_a_replaced_attention_function_runs(device, monkeypatch, attention, owner, name, before):
+    (plain, patched), original = pair(device, attn_implementation=attention), getattr(owner, name)
+    assert_same_flat_step(plain, patched)
+
+    @functools.wraps(original)
+    def halved(*args, **options):
+        out = original(*args, **options)
+        return (out[0] / 2, *out[1:]) if isinstance(out, tuple) else out / 2
+
+    monkeypatch.setattr(owner, name, halved)
+    if before:
+        assert "model" in hybrid.patch(patched).left
+    assert_same_step(plain, patched)
+
+
+def test_a_subclass_keeps_what_only_some_inputs_show(device):
+    class Weighted(llama.LlamaForCausalLM):
+        def forward(self, input_ids, labels, weight=1, **options):
+            out = super().forward(input_ids, labels=labels.masked_fill(labels == 9, -100), **options)
+            out.loss = out.loss * weight
+            return out
+
+    plain = build(device)
+    plain.__class__ = Weighted
+    patched = copy.deepcopy(plain)
+    assert "custom forward" in hybrid.patch(patched).left[""]
+    assert_same_flat_step(plain, patched, weight=2)
+
+
+GAIN = 1
+
+
+def mlp_that_keeps_its_input(self, x):
+    self.gain = x.detach().mean()
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+
+
+def mlp_with_a_global_gain(self, x):
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * GAIN
+
+
+def mlp_with_a_default_gain(self, x):
+    return self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) * getattr(self, "gain", 1)
+
+
+@pytest.mark.parametrize("forward", [mlp_that_keeps_its_input, mlp_with_a_global_gain, mlp_with_a_default_gain])
+def test_custom_code_that_agrees_only_for_now(device, monkeypatch, forward):
+    monkeypatch.setattr(llama.LlamaMLP, "forward", forward)
+    models = pair(device)
+    assert_same_step(*models)
+    monkeypatch.setitem(globals(), "GAIN", 2)
+    mlps = [model.model.layers[0].mlp for model in models]
+    for mlp in mlps:
+        mlp.gain = torch.full((32,), 2.0, device=device)
+    assert_same_step(*models)
+    torch.testing.assert_close(*(mlp.gain for mlp in mlps))
+
+
+@pytest.mark.parametrize("how", ["forward", "module"])
+def test_another_last_norm_sees_the_batch_in_its_shape(device, how):
+    models = pair(device)
+    for model in models:
+        if how == "forward":
+            model.model.norm.forward = lambda x, norm=model.model.norm.forward: norm(x - x[:, :1])
+        else:
+            model.model.norm = torch.nn.Softmax(dim=1)
+    assert_same_step(*models, **padded(device))
+
+
+def test_the_stack_returns_once_a_cast_has_lifted_its_obstacle(device):
+    plain, patched = pair(device)
+    for model in (plain, patched):
+        model.model.layers[0].mlp.to(torch.float8_e4m3fn)
+    assert "quantized" in hybrid.patch(patched).left["model"]
+    assert_same_flat_step(plain.float(), patched.float())
 
 
 def test_a_window_that_the_class_ignores_is_ignored(device):

@@ -44,8 +44,7 @@ class Stack:
         self.parts = backbone.layers, backbone.norm
         self.code: list[Any] = []
         try:
-            if not has_only_fsdp_hooks(backbone.norm):
-                raise Unfit("norm is hooked")
+            self._check_norm(backbone.norm)
             if len(backbone.layers) < len(found.windows) or not found.windows:
                 raise Unfit("it has fewer layers than its config")
             self.steps = [_Reader(self, index).step() for index in range(len(found.windows))]
@@ -54,14 +53,32 @@ class Stack:
         except Unfit as reason:
             self.obstacle, self.steps = str(reason), []
         self.tensors = [tensor for step in self.steps for tensor in step.tensors]
-        self.facts, self.trained = facts_of(self.tensors), [each for each in self.tensors if each.requires_grad]
+        self.trained = [each for each in self.tensors if each.requires_grad]
+        self.watched = list(backbone.layers.parameters()) if self.obstacle else []
+        self.facts = self._facts()
         self.owns_tensors = all(isinstance(each, nn.Parameter) for each in self.tensors)
         self.device = self.tensors[0].device if self.tensors else None
         self.snapshot = Snapshot([*backbone.layers.modules(), backbone.norm], self.code)
 
+    def _check_norm(self, norm: nn.Module) -> None:
+        """It gets flat tokens, so it must treat each by itself."""
+        if not has_only_fsdp_hooks(norm):
+            raise Unfit("norm is hooked")
+        if not has_own_forward(norm):
+            raise Unfit("norm has a forward that something else has set")
+        finding = examine(norm, parts.compare_norm)
+        self.code += finding.code
+        if isinstance(finding.value, str):
+            raise Unfit(f"norm differs: {finding.value}")
+
     def holds(self, backbone: Any, found: Backbone) -> bool:
         same = found == self.found and (backbone.layers, backbone.norm) == self.parts and self.snapshot.holds()
-        return same and facts_of(self.tensors) == self.facts and all(t.device == self.device for t in self.tensors[:1])
+        return same and self._facts() == self.facts
+
+    def _facts(self) -> Any:
+        if self.obstacle:  # `.to()` may lift it
+            return [(each.device, each.dtype) for each in self.watched]
+        return facts_of(self.tensors), self.tensors[0].device
 
     @property
     def head_dim(self) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hybrid.models.recognition.origins import is_stock
 from hybrid.runtime import private
 from hybrid.runtime.tensors import PLAIN_TENSORS
 
@@ -34,9 +35,10 @@ def in_config(config: Any) -> str | None:
 
     name = config._attn_implementation or "eager"
     functions = [table[name] for table in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in table]
-    stock = all(getattr(each, "__module__", "").startswith("transformers.") for each in functions)
-    if name not in _STOCK_ATTENTION or not stock:
+    if name not in _STOCK_ATTENTION or not all(map(is_stock, functions)):
         return f"its attention function, {name}, is not one of transformers' own"
+    if name == "sdpa" and not is_stock(nn.functional.scaled_dot_product_attention):
+        return "torch's scaled_dot_product_attention was replaced"
     return "every module is hooked" if private.hooks_of(_NO_MODULE) else None
 
 

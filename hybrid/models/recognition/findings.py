@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from hybrid.models.recognition.origins import is_self_contained, is_simple, is_stock
 from hybrid.runtime.messages import summary
 
 # It returns a description of what the module computes, or the reason that we have no such thing, as a string.
 Compare = Callable[[Any], Any]
 
-_SIMPLE = (bool, int, float, str, type(None))
 _VARYING = {"training", "gradient_checkpointing"}
 _READ_BY_MASKS = {"sliding_window", "is_causal", "layer_types"}  # of the config, outside the model's own file
 _LOSSES = "transformers.loss.loss_utils"
@@ -36,10 +36,10 @@ class Finding(NamedTuple):
             if getattr(owner, name, None) is not value:
                 return False
         for name, value in self.settings:
-            if _frozen(getattr(module, name, None)) != value:
+            if _differs(getattr(module, name, None), value):
                 return False
         for name, value in self.configured:
-            if _frozen(getattr(module.config, name, None)) != value:
+            if _differs(getattr(module.config, name, None), value):
                 return False
         return isinstance(module, self.kind)
 
@@ -52,23 +52,40 @@ def own_class(module: nn.Module) -> type[nn.Module]:
     return next(kind for kind in type(module).__mro__ if not kind.__module__.startswith("torch.distributed."))
 
 
+def takes_one_input(module: nn.Module) -> bool:
+    parameters = list(inspect.signature(own_class(module).forward).parameters.values())[1:]
+    return len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+
+
 def examine(module: Any, compare: Compare) -> Finding:
     """`compare(module)`, which runs once for all modules of the same class, code, settings and shape."""
     kind = own_class(module)
     names, code = _read_by(kind)
-    settings = _settings(module, names - _VARYING)
-    configured = _settings(module.config, names | _READ_BY_MASKS) if _has_config(module) else ()
+    foreign = [(name, value) for _, name, value in code if not is_stock(value)]
+    doubt = next((name for name, value in foreign if not _can_vouch_for(value, module)), None)
+    # A user's code may read a default, of the class or of getattr, that the instance overrides later.
+    settings = _settings(module, (names if foreign else names & vars(module).keys()) - _VARYING)
+    config = module.config if _has_config(module) else None
+    configured = () if config is None else _settings(config, (names & vars(config).keys()) | _READ_BY_MASKS)
     parts = tuple(name for name, _ in module.named_children())
     shapes = tuple(each.shape for each in module.parameters(recurse=False))
-    key = compare, kind, code, settings, configured, parts, shapes
+    key = compare, kind, code, settings, configured, parts, shapes, doubt
     if (finding := _findings.get(key)) is None:
         # A new thread has none of the caller's autocast, grad mode, default device and transforms.
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            finding = Finding(thread.submit(_attempt, compare, module).result(), kind, code, settings, configured)
+            value = thread.submit(_attempt, compare, module).result()
+        if doubt and not isinstance(value, str):
+            value = f"{kind.__name__} runs a custom {doubt}, which may do more than a comparison shows"
+        finding = Finding(value, kind, code, settings, configured)
         if len(_findings) >= _MOST_KEPT:
             _findings.clear()
         _findings[key] = finding
     return finding
+
+
+def _can_vouch_for(function: Any, module: nn.Module) -> bool:
+    """A module with more than one input has too many cases: masks, labels, options."""
+    return takes_one_input(module) and is_self_contained(function, module)
 
 
 def _attempt(compare: Compare, module: nn.Module) -> Any:
@@ -88,13 +105,13 @@ def _frozen(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _is_simple(value: Any) -> bool:
-    return isinstance(value, _SIMPLE) or (isinstance(value, tuple) and all(isinstance(x, _SIMPLE) for x in value))
+def _differs(now: Any, before: Any) -> bool:
+    return isinstance(now, torch.Tensor) or _frozen(now) != before
 
 
 def _settings(owner: Any, names: set[str]) -> tuple[tuple[str, Any], ...]:
-    values = ((name, _frozen(vars(owner)[name])) for name in sorted(names & vars(owner).keys()))
-    return tuple((name, value) for name, value in values if _is_simple(value))
+    values = ((name, _frozen(getattr(owner, name, None))) for name in sorted(names))
+    return tuple((name, value) for name, value in values if is_simple(value))
 
 
 @functools.cache
@@ -136,5 +153,7 @@ def _called(kind: type, function: Any, read: frozenset[str]) -> Iterator[tuple[A
         if inspect.isfunction(value) or isinstance(value, nn.Module):
             yield home, name
         if isinstance(value, nn.Module):  # the `kernels` package hides a function in it, which may call any helper
-            own = (key for key, each in vars(home).items() if inspect.isfunction(each))
-            yield from ((home, key) for key in own if vars(home)[key].__globals__ is vars(home))
+            own = {key: each for key, each in vars(home).items() if inspect.isfunction(each)}
+            yield from (
+                (home, key) for key, each in own.items() if each.__globals__ is vars(home) or not is_stock(each)
+            )

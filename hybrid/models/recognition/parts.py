@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hybrid.models.recognition.findings import own_class
+from hybrid.models.recognition.findings import own_class, takes_one_input
 from hybrid.models.recognition.stand_ins import (
     alike,
     bend,
@@ -19,7 +19,6 @@ from hybrid.models.recognition.stand_ins import (
     of_many_sizes,
     random,
     stand_in,
-    takes_one_input,
 )
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

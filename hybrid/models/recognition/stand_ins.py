@@ -1,7 +1,6 @@
 """A module's own code and settings around small random parts, on the CPU, so that its weights are never read."""
 
 import copy
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -59,11 +58,6 @@ def bend(width: int) -> Stub:
     """A function of the last dimension that is like no other, and commutes with none."""
     matrix = random(width, width).detach() / width
     return Stub(lambda x: x @ matrix + (x @ matrix.T).asinh())
-
-
-def takes_one_input(module: nn.Module) -> bool:
-    parameters = list(inspect.signature(own_class(module).forward).parameters.values())[1:]
-    return len(parameters) == 1 and parameters[0].kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def close(theirs: Tensor, ours: Tensor) -> bool:
