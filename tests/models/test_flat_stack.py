@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.models.tiny import (
     packed,
     padded,
     pair,
+    with_lora,
 )
 
 
@@ -145,6 +147,31 @@ def test_the_default_cache_is_filled_when_it_is_used(device):
         model(ids[:, :2], **{name: out[name]}).logits.square().mean().backward()
         results.append(gradients(model))
     torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize("change", [None, "weights", "adapters", "mask"])
+def test_a_default_cache_warns_if_it_is_filled_too_late(device, change):
+    (model,), inputs = with_lora(pair(device)[1:]), padded(device)
+    *_, cache = model.train()(**inputs).values()
+    model.eval()
+    if change == "weights":
+        model.load_state_dict(model.state_dict())
+    elif change == "adapters":
+        model.disable_adapter_layers()
+    elif change == "mask":
+        inputs["attention_mask"].fill_(1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert cache.get_seq_length() == 9
+    assert any("use_cache=True" in str(each.message) for each in caught) == bool(change)
+
+
+def test_packing_under_checkpointing_without_gradients(device):
+    models = pair(device, unpad=True)
+    for model in models:
+        model.gradient_checkpointing_enable()
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(**{**packed(device), "use_cache": None}).loss for model in models))
 
 
 def custom_checkpoint(function, *args):

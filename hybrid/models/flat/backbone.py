@@ -18,6 +18,7 @@ from hybrid.models.flat.tokens import OnHost, Tokens
 from hybrid.models.installing import patch_of
 from hybrid.models.recognition.decoder import Backbone
 from hybrid.models.single import decoder, sharded
+from hybrid.runtime import private
 
 READ = "hybrid_read"  # by this keyword, a fused loss says which positions of the output it reads
 Read = Callable[[], np.ndarray]
@@ -77,6 +78,8 @@ def _wants_cache(runner: Runner, backbone: Any, inputs: dict[str, Any]) -> bool:
     checkpointed = decoder.is_checkpointed(backbone)
     if inputs.get("use_cache") is not None or not getattr(backbone.config, "use_cache", False) or checkpointed:
         return False
+    if backbone.training and getattr(backbone, "gradient_checkpointing", False):
+        raise Unfit("the config asks for a cache, under checkpointing without gradients")  # only some releases fill it
     if not (runner.unpad or runner.graphs or (backbone.training and torch.is_grad_enabled())):
         raise Unfit("the config asks for a cache, outside training")
     return True
@@ -117,7 +120,7 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     batch = Batch(dtype, tuple(angles), flat.spans, seed, not graphs and count * x.shape[2] <= HOST_BOUND)
     hidden = _run(stack, graphs, backbone, batch, flat, x)
 
-    cache = _deferred_cache(found, backbone, inputs) if cached else None
+    cache = _deferred_cache(runner, stack, found, backbone, inputs) if cached else None
     out = found.output(last_hidden_state=hidden, **{found.cache: cache})
     return out.to_tuple() if inputs.get("return_dict", backbone.config.return_dict) is False else out
 
@@ -194,13 +197,35 @@ def _run_step(step: Step, batch: Batch, stream: Tensor, pending: Tensor | None) 
     return sharded.call_as_forward(step.module, run, *inputs)[0] if step.sharded else run(*inputs)
 
 
-def _deferred_cache(found: Backbone, backbone: Any, inputs: dict[str, Any]) -> Any:
+def _versions(stack: Stack, inputs: dict[str, Any]) -> list[int] | None:
+    """How often the tensors that a cache comes from were written. Those of inference mode do not count that."""
+    given = [each for each in inputs.values() if isinstance(each, Tensor) and not each.is_inference()]
+    try:
+        return private.version_of and list(map(private.version_of, stack.tensors + given))
+    except RuntimeError:
+        return None
+
+
+def _function_of(stack: Stack) -> Any:
+    """Equal for stacks that compute the same."""
+    return [step.layer._replace(recomputes=False) for step in stack.steps], list(map(id, stack.tensors))
+
+
+def _deferred_cache(runner: Runner, stack: Stack, found: Backbone, backbone: Any, inputs: dict[str, Any]) -> Any:
     from hybrid.models.flat.deferred_cache import DeferredCache
 
     device, gradients = inputs["inputs_embeds"].device.type, torch.is_grad_enabled()
     autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+    versions = _versions(stack, inputs)
 
     def fill() -> Any:
+        now = runner.current_stack(backbone, found)
+        if _function_of(now) != _function_of(stack) or _versions(now, inputs) != versions:
+            warnings.warn(
+                "this cache is filled only now, and the weights, adapters or inputs have changed since the call that "
+                "returned it: pass use_cache=True to fill it at once",
+                stacklevel=4,
+            )
         with torch.set_grad_enabled(gradients), torch.autocast(*autocast):
             return getattr(backbone(**{**inputs, "use_cache": True, "return_dict": True}), found.cache)
 
