@@ -153,6 +153,8 @@ def uninstall(module: nn.Module) -> None:
 def _is_ours(name: str, value: Any) -> bool:
     if isinstance(value, functools.partial):  # from a pickle of version 1
         return name in _METHODS and getattr(value.func, "__module__", "").startswith("hybrid.")
+    if inspect.ismethod(value):  # accelerate binds `Method.__func__` anew when it unwraps a model
+        return name in _METHODS and getattr(value.__func__, "__globals__", {}).get("__name__") == __name__
     return isinstance(value, Method) and value.__name__ == name
 
 

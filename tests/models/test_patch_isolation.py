@@ -149,6 +149,13 @@ def test_forward_serves_as_a_bound_method(device):
     assert assert_same_step(plain, patched)[1].logits is not None
 
 
+def test_a_forward_that_was_bound_anew_is_still_ours(device):
+    plain, patched = pair(device)
+    patched.forward = patched.forward.__func__.__get__(patched)  # what accelerate's unwrap_model leaves
+    assert not hybrid.patch(patched).left
+    assert assert_same_step(plain, pickle.loads(pickle.dumps(patched)))[1].logits is None
+
+
 def test_a_replica_runs_on_its_own_weights(device):
     norm = nn.LayerNorm(4, device=device)
     hybrid.patch(norm)
