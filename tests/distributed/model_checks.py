@@ -1,5 +1,6 @@
 """Patched models under DDP and FSDP2, against one unpatched model on the whole batch. Each rank runs these."""
 
+import contextlib
 import copy
 import warnings
 
@@ -17,7 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 import hybrid
 from hybrid.optim import AdamW
 from tests.distributed.optimizer_checks import SETTINGS, grids, line, whole
-from tests.models.tiny import VOCABULARY, build
+from tests.models.replaying import graphs_on
+from tests.models.tiny import VOCABULARY, build, of_lengths, pair, with_lora
 
 LIMIT = 0.5
 # Whether lm_head is tied, and what gets a group of its own before the root does.
@@ -40,12 +42,14 @@ def batches(device):
     return [{"input_ids": rows, "labels": rows} for rows in (ids[:, 0], ids[distributed.get_rank()])]
 
 
-def backward_alike(plain, model, device, fused=True):
+def backward_alike(plain, model, device, fused=True, flat=True):
     everyone, own = batches(device)
-    expected, got = plain(**everyone), model(**own)
+    with hybrid.record() as calls:
+        expected, got = plain(**everyone), model(**own)
+        expected.loss.backward()
+        got.loss.backward()
     assert (got.logits is None) == fused
-    expected.loss.backward()
-    got.loss.backward()
+    assert bool(calls["flat_attention_backward"]) == flat and bool(calls["rope"]) != flat, calls
     distributed.all_reduce(loss := got.loss.detach().clone())
     torch.testing.assert_close(loss / distributed.get_world_size(), expected.loss)
 
@@ -94,6 +98,52 @@ def check_patching_after_ddp(device):
     assert_same_gradients(plain, model)
 
 
+def accumulate_alike(plain, model, device, without_sync):
+    """Two steps of two batches. The ranks' lengths differ, so that they capture at different times."""
+    ranks, rank = distributed.get_world_size(), distributed.get_rank()
+    trained = [[each for each in owner.parameters() if each.requires_grad] for owner in (plain, model)]
+    optimizers = [torch.optim.SGD(each, lr=0.1) for each in trained]
+    with hybrid.use("auto"), hybrid.record() as calls:
+        for step in range(2):
+            for context in (without_sync, contextlib.nullcontext):
+                every = [of_lengths(device, 140 if at == step else 9, 5) for at in range(ranks)]
+                for inputs in every:
+                    (plain(**inputs).loss / ranks).backward()
+                with context():
+                    model(**every[rank]).loss.backward()
+            torch.testing.assert_close(*([whole(param.grad) for param in each] for each in trained))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+    assert calls["flat_attention_backward"] == 8 and not calls["rope"], calls
+    return calls
+
+
+def check_ddp_with_graphs_and_accumulation(device):
+    for lora, syncs, options in (
+        (False, True, {"gradient_as_bucket_view": True}),
+        (False, False, {}),
+        (True, False, {"gradient_as_bucket_view": True, "find_unused_parameters": True}),
+    ):
+        both = pair(device, "Qwen3", graphs=True)
+        plain, model = with_lora(both) if lora else both
+        model = DistributedDataParallel(model, **options)
+        with graphs_on(device):
+            calls = accumulate_alike(plain, model, device, contextlib.nullcontext if syncs else model.no_sync)
+        assert dict(calls.backends["flat_stack_graph"]) == {"capture": 2, "replay": 8}
+
+
+def check_fsdp_with_checkpointing_runs_flat_without_graphs(device):
+    for lora in (False, True):
+        both = pair(device, "Qwen3", graphs=True)
+        plain, model = with_lora(both) if lora else both
+        model.gradient_checkpointing_enable()
+        for module in (*(model.get_base_model() if lora else model).model.layers, model):
+            fully_shard(module, mesh=line(device))
+        with graphs_on(device):
+            assert not accumulate_alike(plain, model, device, contextlib.nullcontext)["flat_stack_graph"]
+
+
 def check_fsdp_across_a_checkpoint(device):
     plain, model = models(device, tied=False)
     hybrid.patch(model)
@@ -140,7 +190,7 @@ def check_a_group_for_each_part_of_a_layer(device):
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     with only_the_loss_in_triton(), warnings.catch_warnings():
         warnings.filterwarnings("error", ".*LlamaMLP.*returned a view")
-        backward_alike(plain, model, device)
+        backward_alike(plain, model, device, flat=False)
     assert_same_gradients(plain, model)
 
 

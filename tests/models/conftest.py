@@ -1,31 +1,12 @@
-import contextlib
-import types
-
 import pytest
-import torch
 
-from hybrid.core import recording
-from hybrid.models.flat import capture, node
+from tests.models.replaying import graphs_on
 
 
 @pytest.fixture
-def replays(device, monkeypatch):
-    """Without a GPU, a stand-in graph runs its code again at each replay, on the same buffers."""
-
-    def captured(function, pool):
-        def replay():
-            with recording.apart(), torch.no_grad(), node.without_autocast(device):
-                function()
-
-        return types.SimpleNamespace(replay=replay)
-
-    if device.type == "cpu":
-        monkeypatch.setattr(capture, "is_possible_on", lambda device: True)
-        monkeypatch.setattr(capture, "captured", captured)
-        for owner, name in ((capture, "aside"), (torch.cuda, "device")):
-            monkeypatch.setattr(owner, name, contextlib.nullcontext)
-        for name in ("graph_pool_handle", "current_stream"):
-            monkeypatch.setattr(torch.cuda, name, lambda *args: None)
+def replays(device):
+    with graphs_on(device):
+        yield
 
 
 @pytest.fixture(params=[False, True], ids=["eager", "graphs"])
