@@ -11,6 +11,7 @@ import torch
 
 import hybrid
 from hybrid.cli import main
+from tests.models.replaying import graphs_on
 from tests.released import cases
 from tests.released.cases import FILES
 
@@ -104,8 +105,12 @@ def family(request):
 
 @pytest.fixture
 def twins(family):
-    """The release's patched model, and an unpatched one with its weights."""
-    loaded, unpatched = cases.load_pickle(f"patched_{family}"), cases.language_model(family)
+    return with_unpatched_twin(f"patched_{family}", family)
+
+
+def with_unpatched_twin(name, family):
+    """A stored patched model, and an unpatched one with its weights."""
+    loaded, unpatched = cases.load_pickle(name), cases.language_model(family)
     unpatched.load_state_dict(loaded.state_dict())
     # Later transformers read attributes that their own older pickles lack, patched or not.
     for old, new in [(loaded.config, unpatched.config), *zip(loaded.modules(), unpatched.modules(), strict=True)]:
@@ -146,3 +151,21 @@ def test_patching_again_can_turn_the_fused_loss_off(twins):
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, saved_again])
 def test_a_patched_model_can_be_copied(twins, duplicate):
     assert_same_step(duplicate(twins[0]), twins[1])
+
+
+def test_a_patch_of_version_2_keeps_its_options_and_trains(device):
+    """The file is `torch.save` of `language_model("qwen3")` after `patch(unpad=True, graphs=True)` and a step."""
+    pytest.importorskip("transformers", reason="needs transformers")
+    loaded, unpatched = models = [each.to(device) for each in with_unpatched_twin("patched_qwen3_v2", "qwen3")]
+    ids = (torch.arange(18, device=device) * 7 % 31).view(2, 9)
+    mask = ids.new_tensor([[1] * 9, [1] * 5 + [0] * 4])
+    with graphs_on(device), hybrid.record() as calls:
+        for model in models * 2:
+            output = model(ids, mask, labels=ids.masked_fill(mask == 0, -100))
+            assert (output.logits is None) == (model is loaded)
+            output.loss.backward()
+            torch.optim.SGD(model.parameters(), lr=0.1).step()
+            model.zero_grad()
+        assert calls.backends["flat_stack_graph"]["replay"] == 4
+        assert not loaded.model(ids, mask)[0][mask == 0].any()
+    torch.testing.assert_close(loaded.state_dict(), unpatched.state_dict())
