@@ -30,12 +30,12 @@ def is_installed(peer: str) -> bool:
     return peer != "liger" or importlib.util.find_spec("liger_kernel") is not None
 
 
-def start(module: str, contender: str, stack: contextlib.ExitStack) -> subprocess.Popen[str]:
+def start(module: str, contender: str, stack: contextlib.ExitStack, cold: bool = True) -> subprocess.Popen[str]:
     folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
     process = subprocess.Popen(
         [sys.executable, "-m", module, contender],
         cwd=Path(__file__).parents[1],
-        env={**os.environ, **{name: os.path.join(folder, name.lower()) for name in CACHES}},
+        env={**os.environ, **{name: os.path.join(folder, name.lower()) for name in CACHES if cold}},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -53,16 +53,19 @@ def message(process: subprocess.Popen[str]) -> dict[str, Any] | None:
     return next((json.loads(line.removeprefix(MARK)) for line in process.stdout if line.startswith(MARK)), None)
 
 
-def profile_kernels(step: Callable[[], Any]) -> list[dict[str, Any]]:
+def profile_kernels(step: Callable[[], Any], repeats: int = 1) -> list[dict[str, Any]]:
+    """Of the mean step. A GPU that has rested runs its first one at a higher clock."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        step()
+        for _ in range(repeats):
+            step()
         torch.cuda.synchronize()
     times = collections.defaultdict(list)
     for event in profile.events() or ():
         if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation:
             times[event.name].append(event.time_range.elapsed_us() / 1000)
     rows: list[dict[str, Any]] = [
-        {"kernel": f"`{_shortened(name)}`", "calls": len(each), "ms": sum(each)} for name, each in times.items()
+        {"kernel": f"`{_shortened(name)}`", "calls": len(each) // repeats, "ms": sum(each) / repeats}
+        for name, each in times.items()
     ]
     return sorted(rows, key=lambda row: -row["ms"])
 

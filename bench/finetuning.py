@@ -12,9 +12,10 @@ Lengths are log-normal with sigma 0.7, from 8 to 2,048, and the first 40% of a s
 | small | Qwen3-0.6B | the same |
 | Gemma | Gemma3-1B | the same |
 
-All contenders are timed on the same 24 batches, by the wall clock. A peer has seen their shapes before. `hybrid` has
+All contenders are timed on the same 16 batches, by the wall clock. A peer has seen their shapes before. `hybrid` has
 not: it has run 30 other steps, and "seen" is its second pass. The warm-up is what those 30 steps took beyond that
 rate; the first workload of each model starts with empty caches. `compile` is torch.compile with flex attention.
+The peak leaves out the graphs' pool, which the reserved memory includes.
 HYBRID_BENCH_PEERS and HYBRID_BENCH_WORKLOADS, both comma lists, restrict the run.
 """
 
@@ -36,7 +37,8 @@ from bench.report import Table, announced
 from bench.workloads import WORKLOADS, Inputs, Workload, batches, build_model, with_lora
 
 PEERS = ("eager", "liger", "compile")
-FIRST_STEPS, TIMED_STEPS, KERNELS_SHOWN = 30, 24, 12
+FIRST_STEPS, TIMED_STEPS, KERNELS_SHOWN = 30, 16, 12
+PROFILED_STEPS = 3
 RATE = 1e-4
 
 Step = Callable[[Inputs], torch.Tensor]
@@ -87,6 +89,11 @@ def memory() -> dict[str, float]:
     }
 
 
+def ours_for(workload: Workload) -> list[str]:
+    """Graphs help where padding leaves few tokens. The first is the one that the peers are compared with."""
+    return ["hybrid, graphs"] * (workload.layout == "padded") + ["hybrid"]
+
+
 def measure(workload: Workload, contender: str) -> dict[str, Any]:
     step, data = build_step(workload, contender, "cuda"), batches(workload, FIRST_STEPS + TIMED_STEPS, "cuda")
     first, later = data[:FIRST_STEPS], data[FIRST_STEPS:]
@@ -105,7 +112,9 @@ def measure(workload: Workload, contender: str) -> dict[str, Any]:
         step(later[0])
     assert set(calls.backends["flat_attention_backward"]) == {"triton"}, calls
     assert bool(calls["flat_stack_graph"]) == contender.endswith("graphs"), calls
-    return {**row, "kernels": profile_kernels(lambda: step(later[0]))}
+    if contender != ours_for(workload)[0]:
+        return row
+    return {**row, "kernels": profile_kernels(lambda: step(later[0]), PROFILED_STEPS)}
 
 
 def serve() -> None:
@@ -130,19 +139,18 @@ def serve() -> None:
 def _measure_all(names: list[str], peers: list[str]) -> dict[str, dict[str, dict[str, Any]]]:
     results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in names}
     with contextlib.ExitStack() as stack:
-        processes = {name: start("bench.finetuning", name, stack) for name in ("hybrid", *peers)}
+        processes = {name: start("bench.finetuning", name, stack, name == "hybrid") for name in ("hybrid", *peers)}
         processes = {name: process for name, process in processes.items() if message(process) is not None}
         for name in names:
             workload = WORKLOADS[name]
-            ours = ["hybrid, graphs"] * (workload.layout == "padded") + ["hybrid"]
-            for contender in (*ours, *workload.peers):
+            for contender in (*ours_for(workload), *workload.peers):
                 if (owner := contender.partition(",")[0]) not in processes:
                     continue
                 print(contender, name, sep="\t", file=processes[owner].stdin, flush=True)
                 if (result := message(processes[owner])) is None:
                     if owner == "hybrid":
                         raise RuntimeError(f"hybrid failed on {name}; its error is above")
-                    processes[owner] = start("bench.finetuning", owner, stack)
+                    processes[owner] = start("bench.finetuning", owner, stack, cold=False)
                     message(processes[owner])
                     continue
                 results[name][contender] = result
@@ -154,7 +162,7 @@ def run() -> list[Table]:
     peers = list(filter(is_installed, chosen("HYBRID_BENCH_PEERS", PEERS)))
     rows, profiles = [], []
     for name, results in _measure_all(chosen("HYBRID_BENCH_WORKLOADS", list(WORKLOADS)), peers).items():
-        best = min((each for each in results if each.startswith("hybrid")), key=lambda each: results[each]["ms"])
+        best = ours_for(WORKLOADS[name])[0]
         kernels = results[best]["kernels"]
         for contender, row in results.items():
             loss = row.pop("first loss")
@@ -162,7 +170,7 @@ def run() -> list[Table]:
             assert abs(loss / results[best].setdefault("loss", loss) - 1) <= 2**-8, (name, contender, loss)
             figures = {key: value for key, value in row.items() if key not in ("kernels", "loss")}
             rows.append(
-                {"workload": name, "contender": contender, "over our best": row["ms"] / results[best]["ms"], **figures}
+                {"workload": name, "contender": contender, "over ours": row["ms"] / results[best]["ms"], **figures}
             )
         total = f"All {sum(row['calls'] for row in kernels)} launches take {sum(row['ms'] for row in kernels):.1f} ms."
         profiles.append(

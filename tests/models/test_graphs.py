@@ -101,6 +101,15 @@ def test_weights_are_never_stale(device):
 
 
 @pytest.mark.usefixtures("replays")
+def test_a_frozen_weight_that_changes_before_the_backward_pass_is_an_error(device):
+    (model,) = with_lora(pair(device, graphs=True)[1:])
+    loss = model(**padded(device)).loss
+    model.base_model.model.model.layers[0].mlp.up_proj.base_layer.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.usefixtures("replays")
 def test_a_hook_stops_the_replays_until_it_is_removed(device):
     plain, patched = models = pair(device)
     report = hybrid.patch(patched, graphs=True)

@@ -80,7 +80,8 @@ class Packing:
     def unpack(self, gradient: Tensor, matrices: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each matrix's gradient, as views of one buffer."""
         flat = gradient.index_select(0, self.place) * self.factor
-        return private.unflatten(flat.to(matrices[0].dtype), matrices)
+        dtype = functools.reduce(torch.promote_types, {each.dtype for each in matrices})
+        return private.unflatten(flat.to(dtype), matrices)
 
 
 packing_of = functools.lru_cache(maxsize=256)(Packing)  # the layers of a model mostly share one

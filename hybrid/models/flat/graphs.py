@@ -198,12 +198,12 @@ class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, stream: Tensor, *trained: Tensor) -> tuple[Tensor, ...]:
         ctx.call, (ctx.turn, results) = call, call.forward(stream)
-        ctx.save_for_backward(stream, *trained)
+        ctx.save_for_backward(stream, *trained, *[each for each in call.tensors if not each.requires_grad])
         return results
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-        saved = ctx.saved_tensors  # reading them checks that none has changed
+        saved = ctx.saved_tensors[: len(ctx.needs_input_grad) - 1]  # reading them all checks that none has changed
         if not node.needs_plain_code(grads):
             return None, *ctx.call.backward(ctx.turn, saved[0], grads)
         with node.without_autocast(saved[0].device):
