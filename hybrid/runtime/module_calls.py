@@ -37,6 +37,11 @@ def _hooks_of() -> Callable[[nn.Module], Hooks]:
     return hooks_of
 
 
+def is_gathered_by_fsdp(module: nn.Module) -> bool:
+    """Also where only a module around it was sharded. Without this mark, graphs notice that the weights move."""
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
 def _plain_flatten(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 

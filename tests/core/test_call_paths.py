@@ -11,7 +11,7 @@ from hybrid import ops
 from hybrid.runtime import probes
 
 
-def test_each_path_is_taken_and_a_traceback_shows_its_source(call_path):
+def test_each_path_is_taken_and_a_traceback_shows_its_source(device, call_path):
     def kernel(x):
         if x.any():
             raise ZeroDivisionError
@@ -20,10 +20,10 @@ def test_each_path_is_taken_and_a_traceback_shows_its_source(call_path):
     op = hybrid.define_op("brittle", lambda x: 2 * x)
     op.register("torch", "kernel")(kernel)
     for _ in range(3):
-        op(torch.zeros(2))
+        op(torch.zeros(2, device=device))
     linecache.checkcache()
     with pytest.raises(ZeroDivisionError) as caught:
-        op(torch.ones(2))
+        op(torch.ones(2, device=device))
     _, entry, inner, *_ = traceback.extract_tb(caught.tb)
     assert entry.filename.startswith("<hybrid: call of brittle") and entry.line.startswith("return _latest[0](x")
     if probes.plain_is_asked_for():

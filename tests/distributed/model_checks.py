@@ -144,6 +144,13 @@ def check_fsdp_with_checkpointing_runs_flat_without_graphs(device):
             assert not accumulate_alike(plain, model, device, contextlib.nullcontext)["flat_stack_graph"]
 
 
+def check_fsdp_on_the_root_alone_runs_flat_without_graphs(device):
+    plain, model = pair(device, "Qwen3", graphs=True)
+    fully_shard(model, mesh=line(device), reshard_after_forward=True)
+    with graphs_on(device):
+        assert not accumulate_alike(plain, model, device, contextlib.nullcontext)["flat_stack_graph"]
+
+
 def check_fsdp_across_a_checkpoint(device):
     plain, model = models(device, tied=False)
     hybrid.patch(model)

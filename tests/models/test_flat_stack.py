@@ -129,6 +129,8 @@ def test_flash_attentions_lengths(device):
     expected = plain(**inputs).loss
     del inputs["position_ids"]  # rope sees only differences of positions
     torch.testing.assert_close(patched(**inputs, **lengths).loss, expected)
+    with pytest.warns(UserWarning, match="attend to each other: the call passes output_hidden_states"):
+        patched(**inputs, **lengths, output_hidden_states=True)
     with pytest.raises(ValueError, match="cu_seq_lens_q"):
         patched(**inputs, cu_seq_lens_q=ends[:-1])
 

@@ -97,7 +97,7 @@ def test_patch_takes_torch_norms_and_leaves_the_rest(device):
     patched = copy.deepcopy(plain)
     report = hybrid.patch(patched)
     assert report.replaced == {"0": "layer_norm", "2": "rms_norm"} and list(report.left) == ["3", "4"]
-    assert "Doubled has its own forward" in str(report)
+    assert "Doubled computes something else" in str(report)
     x = torch.randn(3, 8, device=device)
     with hybrid.use("triton"):
         torch.testing.assert_close(patched(x), plain(x))

@@ -6,7 +6,7 @@ import torch
 import hybrid
 from hybrid.core.op import ops_by_name
 from hybrid.core.tracing import flatten
-from tests.ops.contract import TENSOR_OPS, kernels, results, samples
+from tests.ops.contract import TENSOR_OPS, dtypes_of, kernels, results, samples
 
 STEPS = [op for op in ops_by_name.values() if op.module == "steps"]
 
@@ -24,8 +24,8 @@ def test_opcheck(op, backend, device):
     assert set(report.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize(("op", "backend"), kernels(STEPS))
-def test_steps_agree_with_their_references(op, backend, device):
+@pytest.mark.parametrize(("op", "backend"), kernels(op for op in STEPS if torch.float64 in dtypes_of(op)))
+def test_steps_agree_with_their_references_in_float64(op, backend, device):
     for ours, theirs in zip(*(samples(op, device, torch.float64) for _ in range(2)), strict=True):
         with hybrid.use(backend):
             torch.testing.assert_close(results(op, op.call, ours), results(op, op.call_reference, theirs))

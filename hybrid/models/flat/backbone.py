@@ -57,8 +57,19 @@ def backbone_forward(found: Backbone, backbone: Any, *args: Any, **kwargs: Any) 
             return _flat_forward(runner, found, backbone, inputs, read)
         except Unfit as reason:
             runner.notes[str(reason)] = "single modules serve a call"
+            _warn_of_lost_lengths(backbone, inputs, reason)
     out = type(backbone).forward(backbone, **inputs)
     return _without_padding(out, inputs, found) if patch_of(backbone).options["unpad"] and read is None else out  # type: ignore[union-attr]
+
+
+def _warn_of_lost_lengths(backbone: Any, inputs: dict[str, Any], reason: Unfit) -> None:
+    only_lengths = inputs.get("cu_seq_lens_q") is not None and inputs.get("position_ids") is None
+    if only_lengths and "flash" not in (backbone.config._attn_implementation or ""):
+        warnings.warn(
+            f"these samples attend to each other: {reason}, so the flat stack does not run, and transformers reads "
+            "cu_seq_lens_q only with flash attention. Pass position_ids too",
+            stacklevel=2,
+        )
 
 
 def _without_padding(out: Any, inputs: dict[str, Any], found: Backbone) -> Any:

@@ -28,6 +28,7 @@ from hybrid.models.flat.tokens import bucket_of
 from hybrid.ops.attention.declarations import WIDEST_HEAD, flat_attention
 from hybrid.ops.attention.spans import BLOCK
 from hybrid.runtime import private
+from hybrid.runtime.module_calls import is_gathered_by_fsdp
 
 OP = "flat_stack_graph"  # in `hybrid.record`, with the backends "capture" and "replay"
 MOST_PROGRAMS = 8  # training and evaluation, each with a few states of the adapters
@@ -243,10 +244,10 @@ class Graphs:
         if private.under_dispatch_mode():
             return "a TorchDispatchMode is watching the ops"
         for step in stack.steps:
-            if step.sharded or step.checkpoint:
-                return (
-                    "FSDP2 gathers each layer" if step.sharded else "its layers have a checkpoint function of its own"
-                )
+            if step.sharded or is_gathered_by_fsdp(step.module):
+                return "FSDP2 gathers its layers"
+            if step.checkpoint:
+                return "its layers have a checkpoint function of its own"
         request = choices.request(choices.current(), flat_attention.name)
         declined = (request and request.backend != "triton") or not _has_triton()
         if dtype == torch.float64 or stack.head_dim > WIDEST_HEAD or declined:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Launch, prepare
-from hybrid.kernels.numeric import INF, convert, dot, store
+from hybrid.kernels.numeric import INF, INTERPRETING, convert, dot, store
 from hybrid.ops.attention import spans as layout
 from hybrid.ptx.driver import CannotLaunch
 from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2
@@ -266,7 +266,7 @@ SMALLER = (Tiles(64, 32, 4, 2), Tiles(32, 32, 4, 2), Tiles(16, 16, 4, 1))
 
 def _candidates(kernel: Any, q: Tensor, columns: int) -> list[Tiles]:
     if q.dtype == torch.float32:
-        return list(SMALLER[1 + (columns > 128) :] if q.is_cuda else SMALLER)
+        return list(SMALLER if INTERPRETING else SMALLER[1 + (columns > 128) :])  # larger ones compile for minutes
     fastest = FASTEST[kernel.__name__][max(64, columns)]
     fits = columns <= 128 or gpu.info(q.device).max_shared >= 160 << 10
     return [*[fastest] * fits, *SMALLER[columns > 128 :]]
