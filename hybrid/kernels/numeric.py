@@ -79,8 +79,8 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if INTERPRETING:  # it has no products of bfloat16
         result = tl.dot(convert(a, tl.float32), convert(b, tl.float32), total)
-    elif a.dtype == tl.float32:
-        result = tl.dot(a, b, total, input_precision="ieee")
+    elif a.dtype == tl.float32:  # three products of split values: as accurate as float32's, in a quarter of the time
+        result = tl.dot(a, b, total, input_precision="tf32x3")
     else:
         result = tl.dot(a, b, total)
     return result
