@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from itertools import compress, repeat
+from dataclasses import asdict
+from itertools import compress, count, repeat
 from numbers import Real
-from operator import attrgetter, is_not, itemgetter
-from typing import Any, NamedTuple
+from operator import and_, attrgetter, contains, gt, is_not, itemgetter
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,15 +15,17 @@ from torch.optim.optimizer import ParamsT
 
 from hybrid.optim import shards
 from hybrid.optim.ops import Lists
+from hybrid.optim.precision import MASTER, MOMENTS, Precision, protected, restore
 from hybrid.optim.reference import Scratch
 from hybrid.optim.repeated_call import Norm, Update
 from hybrid.optim.roster import Roster, Selection
+from hybrid.optim.rounding import NARROW
 from hybrid.optim.shards import Sharding
 from hybrid.runtime import private
 from hybrid.runtime.devices import is_capturing
 from hybrid.runtime.tensors import PLAIN_TENSORS
 
-_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_PICKLE_VERSION = 2  # the first has no number, and no options for 16-bit parameters
 States = dict[Tensor, dict[str, Tensor]]
 
 
@@ -40,6 +43,10 @@ class AdamW(torch.optim.AdamW):
 
     `grad_norm` is then the last step's norm, unscaled and before clipping, on the device. The gradients themselves
     are only read. `foreach`, `fused` and `capturable` change nothing here; they travel in the state dict.
+
+    By default, a 16-bit weight loses any update under half its spacing. `rounding="stochastic"` rounds it and its
+    moments up or down at random, without bias; `seed` must be the same on all ranks. `master_weights=True` keeps all
+    three in float32 instead, and leaves `rounding` nothing to do. Neither changes a wider parameter's step.
     """
 
     def __init__(
@@ -57,7 +64,11 @@ class AdamW(torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         max_grad_norm: float | None = None,
+        rounding: Literal["nearest", "stochastic"] = "nearest",
+        master_weights: bool = False,
+        seed: int = 0,
     ) -> None:
+        self._precision = Precision(rounding, master_weights, seed)
         self.max_grad_norm = max_grad_norm
         self.grad_norm: Tensor | None = None
         self._start_afresh()
@@ -76,6 +87,14 @@ class AdamW(torch.optim.AdamW):
             raise ValueError(f"max_grad_norm must be a positive number or None, not {limit!r}")
         self._max_grad_norm = None if limit is None else float(limit)
 
+    @property
+    def rounding(self) -> str:
+        return self._precision.rounding
+
+    @property
+    def master_weights(self) -> bool:
+        return self._precision.master_weights
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         group = self.param_groups.pop()
@@ -83,16 +102,32 @@ class AdamW(torch.optim.AdamW):
             raise ValueError("differentiable=True is not supported; use torch.optim.AdamW")
         if "max_grad_norm" in group:
             raise ValueError("max_grad_norm covers all groups; pass it to AdamW, not in a parameter group")
+        for name in ("rounding", "master_weights"):  # ZeroRedundancyOptimizer repeats all arguments in each group
+            if name in group and group[name] != getattr(self, name):
+                raise ValueError(f"{name} covers all groups; pass it to AdamW, not in a parameter group")
         if len(set(group["params"])) != len(group["params"]):
             raise ValueError("a parameter appears twice in one group")
         _check_decay(group)
         self.param_groups.append(group)
 
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """As torch's, but with `master_weights` the state of 16-bit parameters stays in float32."""
+        # As the last hook, so that the user's own see the state dict as it was given.
+        with self.register_load_state_dict_pre_hook(lambda _, given: protected(given, self.master_weights)):
+            super().load_state_dict(state_dict)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+        own = {"_max_grad_norm": self.max_grad_norm, "grad_norm": self.grad_norm}
+        return {**super().__getstate__(), **own, "version": _PICKLE_VERSION, "precision": asdict(self._precision)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` ends here too. torch's unfused AdamW keeps its step counts on the host."""
+        state = dict(state)
+        if (version := state.pop("version", 1)) > _PICKLE_VERSION:
+            raise ValueError(f"this AdamW was pickled in format {version}, by a newer hybrid; upgrade to load it")
+        if "precision" in state or not hasattr(self, "_precision"):
+            self._precision = Precision(**state.pop("precision", {}))
+        restore(state["state"])
         super().__setstate__(state)
         self._start_afresh()
         for param, values in self.state.items():
@@ -162,31 +197,60 @@ class AdamW(torch.optim.AdamW):
         _check_decay(group)
         grads = list(map(attrgetter("grad"), group["params"]))
         present = list(map(is_not, grads, repeat(None)))
-        if not (params := list(compress(group["params"], present))):
+        if self._precision.rounding == "nearest" and not self._precision.master_weights:
+            return self._batches_of(index, grads, present, False, new_states, sharded)
+        narrow = list(map(NARROW.__contains__, map(attrgetter("dtype"), group["params"])))
+        return [
+            *self._batches_of(index, grads, list(map(and_, present, narrow)), True, new_states, sharded),
+            *self._batches_of(index, grads, list(map(gt, present, narrow)), False, new_states, sharded),
+        ]
+
+    def _batches_of(
+        self,
+        index: int,
+        grads: list[Tensor],
+        mask: list[bool],
+        precise: bool,
+        new_states: States,
+        sharded: list[Tensor],
+    ) -> list[_Batch]:
+        """For the parameters in `mask`. If `precise`, they get master weights or stochastic rounding."""
+        group = self.param_groups[index]
+        if not (params := list(compress(group["params"], mask))):
             return []
-        amsgrad = bool(group["amsgrad"])
-        lists = self._lists(params, list(compress(grads, present)), amsgrad, new_states)
+        amsgrad, mastered = bool(group["amsgrad"]), precise and self.master_weights
+        lists = self._lists(params, list(compress(grads, mask)), amsgrad, mastered, new_states)
+        if precise and not mastered:  # positions, which become seeds once the shard is known
+            first = sum(map(len, map(itemgetter("params"), self.param_groups[:index])))
+            lists = lists._replace(seeds=list(compress(count(first), mask)))
         plain = set(map(type, params)).issubset(PLAIN_TENSORS)
         batches = []
         for sharding, given in [(None, lists)] if plain else shards.by_sharding(lists):
             keys = list(map(id, given.params))
             if sharding:
                 sharded += given.params
-            split = self._rosters[index, sharding, amsgrad].split(
+            if given.seeds:
+                given = given._replace(
+                    seeds=self._precision.seeds(given.seeds, sharding.own_shard() if sharding else ())
+                )
+            split = self._rosters[index, sharding, amsgrad, precise].split(
                 keys, shards.local_lists(given) if sharding else given
             )
             batches += [_Batch(index, sharding, *each) for each in split]
         return batches
 
-    def _lists(self, params: list[Tensor], grads: list[Tensor], amsgrad: bool, new_states: States) -> Lists:
+    def _lists(
+        self, params: list[Tensor], grads: list[Tensor], amsgrad: bool, mastered: bool, new_states: States
+    ) -> Lists:
         states: list[Any] = list(map(self.state.get, params))
-        if not all(states):
+        if not all(states) or (mastered and not all(map(contains, states, repeat(MASTER)))):
             for at, param in enumerate(params):
-                if not states[at]:
-                    states[at] = new_states[param] = _new_state(param, amsgrad)
+                if not states[at] or (mastered and MASTER not in states[at]):
+                    states[at] = new_states[param] = _completed(states[at], param, amsgrad, mastered)
         means, squares, steps = (list(map(itemgetter(name), states)) for name in ("exp_avg", "exp_avg_sq", "step"))
         maxima = list(map(itemgetter("max_exp_avg_sq"), states)) if amsgrad else None
-        return Lists(params, grads, means, squares, maxima, steps)
+        masters = list(map(itemgetter(MASTER), states)) if mastered else None
+        return Lists(params, grads, means, squares, maxima, steps, masters)
 
     def _norm(self, batches: list[_Batch], scale: Tensor | None) -> Tensor:
         alike = defaultdict(list)
@@ -213,11 +277,17 @@ def _check_decay(group: dict[str, Any]) -> None:
         raise ValueError("decoupled_weight_decay=False is not supported with a weight_decay; use torch.optim.Adam")
 
 
-def _new_state(param: Tensor, amsgrad: bool) -> dict[str, Tensor]:
+def _completed(state: dict[str, Tensor] | None, param: Tensor, amsgrad: bool, mastered: bool) -> dict[str, Tensor]:
+    """For a parameter that has no state yet, or one from a run without master weights."""
     if is_capturing(param.device):
         raise RuntimeError("take one step before capturing a CUDA graph: each replay would zero AdamW's state")
-    step = torch.zeros((), dtype=torch.float32, device=param.device)
-    return {"step": step} | {name: torch.zeros_like(param) for name in (_MOMENTS if amsgrad else _MOMENTS[:2])}
+    names, dtype = MOMENTS if amsgrad else MOMENTS[:2], torch.float32 if mastered else param.dtype
+    if state:
+        state = state | {name: state[name].to(dtype) for name in names}
+    else:
+        state = {"step": torch.zeros((), dtype=torch.float32, device=param.device)}
+        state |= {name: torch.zeros_like(param, dtype=dtype) for name in names}
+    return state | {MASTER: param.to(dtype)} if mastered else state
 
 
 def _on(device: torch.device, tensor: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ NORM_ENTRY, UPDATE_ENTRY = "sum_squares", "adamw"
 
 
 class Lists(NamedTuple):
-    """The first arguments of `adamw_`."""
+    """The arguments of `adamw_` that have an item for each parameter."""
 
     params: list[Tensor]
     grads: list[Tensor]
@@ -23,6 +23,16 @@ class Lists(NamedTuple):
     exp_avg_sqs: list[Tensor]
     max_exp_avg_sqs: list[Tensor] | None
     steps: list[Tensor]
+    masters: list[Tensor] | None = None
+    seeds: list[int] | None = None
+
+    def rows(self) -> list[list[Tensor]]:
+        """The lists of tensors: parameters, gradients, the state that is shaped like them, and step counts."""
+        return [tensors for tensors in (*self[:5], self.masters, self.steps) if tensors is not None]
+
+    def around(self, settings: Sequence[Any]) -> list[Any]:
+        """All arguments of `adamw_`, given its others."""
+        return [*self[:6], *settings, self.masters, self.seeds]
 
     def only(self, mask: list[bool]) -> "Lists":
         kept: list[Any] = [None if tensors is None else list(compress(tensors, mask)) for tensors in self]
@@ -77,14 +87,20 @@ def _plan_norm(grads: list[Tensor], grad_scale: Tensor | None) -> Callable[..., 
 
 def check_lists(lists: Lists) -> None:
     params = lists.params
-    for name, tensors in zip(Lists._fields, lists, strict=True):
+    for name, tensors in lists._asdict().items():
         if tensors is None or tensors is params:
             continue
         if len(tensors) != len(params):
             raise ValueError(f"there are {len(tensors)} {name} for {len(params)} params")
+        if name == "seeds":
+            continue
         for param, tensor in zip(params, tensors, strict=True):
             if tensor.numel() != 1 if name == "steps" else tensor.shape != param.shape:
                 raise ValueError(f"{name} has shape {list(tensor.shape)} for a parameter of shape {list(param.shape)}")
+    if lists.masters is not None and lists.seeds is not None:
+        raise ValueError("masters and seeds exclude each other")
+    if any(master.dtype != torch.float32 for master in lists.masters or ()):
+        raise ValueError("masters must be float32")
     for param in params:
         if param.numel() and any(size > 1 and not step for size, step in zip(param.shape, param.stride(), strict=True)):
             raise ValueError("a parameter is expanded, so its elements share memory; clone it")
@@ -115,10 +131,16 @@ def _adamw(
     max_grad_norm: float | None = None,
     grad_scale: Tensor | None = None,
     found_inf: Tensor | None = None,
+    masters: list[Tensor] | None = None,
+    seeds: list[int] | None = None,
 ) -> list[Tensor]:
-    """One AdamW step in place, on gradients that it unscales and clips as it reads them. `found_inf` skips it."""
+    """One AdamW step in place, on gradients that it unscales and clips as it reads them. `found_inf` skips it.
+
+    `masters` are the weights in float32; an element that does not round to its parameter's is taken from there.
+    With `seeds`, of which the low 32 bits count, all that is stored in 16 bits is rounded stochastically.
+    """
     lists, numbers = (params, grads, exp_avgs, exp_avg_sqs, max_exp_avg_sqs, steps), (lr, beta1, beta2, eps)
-    args = *lists, *numbers, weight_decay, maximize, grad_norm, max_grad_norm, grad_scale, found_inf
+    args = *lists, *numbers, weight_decay, maximize, grad_norm, max_grad_norm, grad_scale, found_inf, masters, seeds
     check_update(*args)
     reference.stage_update(reference.Scratch(), *args)()
     return params
@@ -128,7 +150,7 @@ adamw_ = define_op(
     "adamw_",
     _adamw,
     module="optim",
-    mutates=["params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps"],
+    mutates=["params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps", "masters"],
     varying=["lr", "beta1", "beta2", "eps", "weight_decay", "max_grad_norm"],
     check=check_update,
 )
@@ -136,6 +158,7 @@ adamw_ = define_op(
 
 def _can_update(*args: Any) -> bool | str:
     lists = _split(args)[0]._asdict()
+    del lists["seeds"]
     if any(step.dtype != torch.float32 for step in lists.pop("steps")):
         return "steps are not float32"
     return _can_list(**lists)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid.optim.rounding import MEAN, NARROW, SQUARE, WEIGHT, Rounder, step_key
 from hybrid.runtime.strides import accumulator
 
 
@@ -60,6 +61,8 @@ def stage_update(
     max_grad_norm: float | None,
     grad_scale: Tensor | None,
     found_inf: Tensor | None,
+    masters: list[Tensor] | None,
+    seeds: list[int] | None,
 ) -> Callable[[], None]:
     """Takes all the memory that `adamw_` needs, and returns the function that then writes."""
     lr, beta1, beta2, eps, weight_decay = map(_exact, (lr, beta1, beta2, eps, weight_decay))
@@ -80,8 +83,21 @@ def stage_update(
     wide = [accumulator(*(tensor.dtype for tensor in each)) for each in zip(params, grads, means, squares, strict=True)]
     for param, dtype in zip(params, wide, strict=True):
         scratch.reserve(param, dtype)
+        for extra in (param.dtype, torch.bool) if masters else (torch.int32,) if seeds else ():
+            scratch.reserve(param, extra)
+    keys = list(map(step_key, seeds or (), counts))
 
-    def write(target: Tensor, value: Tensor, spare: Tensor) -> None:
+    def read_weight(at: int, out: Tensor, spare: Tensor) -> Tensor:
+        out.copy_(param := params[at])
+        if not masters:
+            return out
+        rounded, current = scratch.four(param, param.dtype)[0], scratch.four(param, torch.bool)[0]
+        torch.eq(rounded.copy_(masters[at]), param, out=current)
+        return torch.where(current, spare.copy_(masters[at]), out, out=out)
+
+    def write(target: Tensor, value: Tensor, spare: Tensor, rounder: Rounder | None, draw: int) -> None:
+        if rounder and target.dtype in NARROW:
+            value = rounder(value, target.dtype, draw)
         target.copy_(value if skipped is None else torch.where(skipped, spare.copy_(target), value, out=spare))
 
     def update() -> None:
@@ -90,12 +106,16 @@ def stage_update(
             grad.copy_(grads[at]).mul_(factor)
             mean.copy_(means[at]).mul_(beta1).add_(spare.copy_(grad).mul_(take1))
             square.copy_(squares[at]).mul_(beta2).add_(spare.copy_(grad).mul_(take2).mul_(grad))
+            rounder = Rounder(param, keys[at], scratch.four(param, torch.int32)) if keys else None
             steps[at].copy_(counts[at])
-            write(means[at], mean, spare)
-            write(squares[at], square, spare)
+            write(means[at], mean, spare, rounder, MEAN)
+            write(squares[at], square, spare, rounder, SQUARE)
             if maxima:
-                write(maxima[at], torch.maximum(spare.copy_(maxima[at]), square, out=square), spare)
+                write(maxima[at], torch.maximum(spare.copy_(maxima[at]), square, out=square), spare, rounder, SQUARE)
             change = mean.div_(square.sqrt_().div_(biases[at]).add_(eps)).mul_(step_sizes[at])
-            write(param, grad.copy_(param).mul_(decay).sub_(change), spare)
+            weight = read_weight(at, grad, spare).mul_(decay).sub_(change)
+            if masters:
+                write(masters[at], weight, spare, None, WEIGHT)
+            write(param, weight, spare, rounder, WEIGHT)
 
     return update

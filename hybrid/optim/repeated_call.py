@@ -7,6 +7,7 @@ The op's own look-up describes each tensor in Python, which for a model's worth 
 import functools
 import os
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -30,10 +31,10 @@ class _RepeatedCall:
         self._op, self._entry = op, entry
         self._backends, self._latest = PlanCache((op.module, op.name), most=16), PlanCache((op.module, op.name), most=1)
 
-    def _backend(self, lists: Sequence[Any], rest: Sequence[Any]) -> tuple[str, Any]:
+    def _backend(self, args: Sequence[Any], rest: Sequence[Any]) -> tuple[str, Any]:
         """What serves the call, and the key that says so. `_OTHER` stands for whatever only the op itself can run."""
-        op, choice, args = self._op, choices.current(), (*lists, *rest)
-        if private.under_dispatch_mode() and (lists[0][0].is_cuda or choices.request(choice, op.name)):
+        op, choice = self._op, choices.current()
+        if private.under_dispatch_mode() and (args[0][0].is_cuda or choices.request(choice, op.name)):
             return _OTHER, None
         layout = layout_of(rest, range(len(rest)))
         if (backend := self._backends.get(key := (choice, os.environ.get(choices.VARIABLE), layout))) is None:
@@ -64,7 +65,7 @@ class Norm(_RepeatedCall):
         for selection, lists in batches:
             irregular += [len(grads) + at for at in selection.irregular]
             grads += lists.grads
-        backend, key = self._backend([grads], [grad_scale])
+        backend, key = self._backend([grads, grad_scale], [grad_scale])
         if backend != _KERNEL:
             plain_call.check_memory(global_norm, (grads, grad_scale))
             return global_norm(grads, grad_scale)
@@ -83,8 +84,7 @@ class Update(_RepeatedCall):
         self, selection: Selection, lists: Lists, rest: Sequence[Any], scratch: reference.Scratch
     ) -> Callable[[], object]:
         """Checks and allocates, and returns the function that then writes. `rest` are the op's other arguments."""
-        backend, key = self._backend(lists, rest)
-        args: list[Any] = [*lists, *rest]
+        backend, key = self._backend(args := lists.around(rest), rest)
         if backend != _KERNEL:
             plain_call.check_memory(adamw_, args)
             ops.check_update(*args)
@@ -95,7 +95,8 @@ class Update(_RepeatedCall):
             key = key, selection
             stage = self._latest.get(key) or self._latest.keep(key, ops.plan_stages(args, selection.irregular))
             write = stage(*args)
-        written = [*lists.params, *lists.exp_avgs, *lists.exp_avg_sqs, *(lists.max_exp_avg_sqs or ()), *lists.steps]
+        params, _, *state = lists.rows()
+        written = list(chain(params, *state))
 
         def update() -> None:
             write()

@@ -71,7 +71,7 @@ class Roster:
 
     def split(self, keys: list[int], lists: Lists) -> list[tuple[Selection, Lists]]:
         """`keys` name the parameters. The guards decide, so a key that passes to another one does no harm."""
-        rows = [tensors for tensors in lists if tensors is not None]
+        rows = lists.rows()
         members = list(map(self._members.get, keys, repeat(_UNKNOWN)))
         if members != self._latest or not self._all_hold(*chain(*rows)):
             holding = list(map(call, map(attrgetter("guard"), members), *rows))
@@ -91,8 +91,7 @@ class Roster:
         if any(grad.layout is not torch.strided for grad in new.grads):
             raise RuntimeError("AdamW does not support sparse gradients; consider torch.optim.SparseAdam")
         check_lists(new)
-        rows = [tensors for tensors in new if tensors is not None]
-        for key, tensors in zip(compress(keys, mask), zip(*rows, strict=True), strict=True):
+        for key, tensors in zip(compress(keys, mask), zip(*new.rows(), strict=True), strict=True):
             param, grad, *state, step = tensors
             if not torch.is_inference_mode_enabled() and any(each.is_inference() for each in (param, *state, step)):
                 raise RuntimeError("Inplace update to inference tensor outside InferenceMode is not allowed.")

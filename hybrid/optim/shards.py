@@ -17,6 +17,11 @@ class Sharding(NamedTuple):
     mesh: Any
     dims: tuple[int, ...]
 
+    def own_shard(self) -> tuple[int, ...]:
+        """The same on all ranks that hold copies of this one's elements."""
+        coordinate = self.mesh.get_coordinate()
+        return () if coordinate is None else tuple(coordinate[dim] for dim in self.dims)
+
 
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded wherever there is one
@@ -64,7 +69,7 @@ def by_sharding(lists: Lists) -> list[tuple[Sharding | None, Lists]]:
 
 
 def local_lists(lists: Lists) -> Lists:
-    params, maxima = lists.params, lists.max_exp_avg_sqs
+    params, maxima, masters = lists.params, lists.max_exp_avg_sqs, lists.masters
     return Lists(
         [local(param) for param in params],
         [local_gradient(param) for param in params],
@@ -72,6 +77,8 @@ def local_lists(lists: Lists) -> Lists:
         local_moments(params, lists.exp_avg_sqs),
         None if maxima is None else local_moments(params, maxima),
         lists.steps,
+        None if masters is None else local_moments(params, masters),
+        lists.seeds,
     )
 
 

@@ -1,6 +1,7 @@
 """A table on the device that lets one launch cover many tensors.
 
 It has a column for each tensor, and rows of int64: its first tile, its length, then its address in each list.
+A row of seeds may follow.
 """
 
 import itertools
@@ -75,9 +76,11 @@ class Table:
         self._device, self._head, self.tiles = tensors[0].device, (ends - tiles, lengths), int(ends[-1])
         self._latest: tuple[object, Tensor] | None = None
 
-    def of(self, lists: Sequence[Sequence[Tensor]]) -> Tensor:
+    def of(self, lists: Sequence[Sequence[Tensor]], seeds: list[int] | None = None) -> Tensor:
         """Uploads a new table only if a tensor has moved. The old one may still be in use, so it is not rewritten."""
         addresses = np.fromiter(map(Tensor.data_ptr, itertools.chain(*lists)), np.int64, sum(map(len, lists)))
+        if seeds is not None:
+            addresses = np.concatenate([addresses, np.array(seeds, np.int64) & 0xFFFFFFFF])
         if self._device.type != "cuda":
             return self._cached(lists, addresses, 0)
         with torch.cuda.device(self._device):

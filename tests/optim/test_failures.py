@@ -43,7 +43,7 @@ def test_a_bad_tensor_in_the_last_group_leaves_the_first(device, backend):
 
 
 def test_a_retry_through_grad_scaler_unscales_once(device, backend, monkeypatch):
-    def no_memory(*args):
+    def no_memory(*args, **kwargs):
         raise torch.OutOfMemoryError
 
     params = parameters(device, shapes=[(9,)])
