@@ -97,6 +97,21 @@ def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The fast form is off by an ulp of 1, which is many ulps of a small result."""
+    if not PRECISE:
+        result = 1 - 2 / (tl.exp(2 * x) + 1)
+    elif INTERPRETING:  # it has no libdevice; this is Kahan's expm1
+        twice = 2 * tl.where(tl.abs(x) > 20, tl.where(x < 0, -20, 20), x).to(tl.float64)
+        power = tl.exp(twice)
+        rise = tl.where(power == 1, twice, (power - 1) * (twice / tl.log(power)))
+        result = (rise / (rise + 2)).to(x.dtype)
+    else:
+        result = libdevice.tanh(x)
+    return result
+
+
+@triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Correctly rounded, which float32's `/` is not."""
     if y.dtype == tl.float32:

@@ -11,7 +11,7 @@ from hybrid.core.samples import Make
 from hybrid.measure.inspection import relative_error
 from tests.accuracy import assert_accurate, widened
 
-CHUNKING = vars(importlib.import_module("hybrid.ops.losses.linear_cross_entropy"))
+CHUNKING = vars(importlib.import_module("hybrid.ops.losses.driver"))
 
 
 @pytest.fixture(autouse=True)
@@ -199,3 +199,44 @@ def test_a_replayed_graph_sees_new_labels(device):
     target.copy_(make.integers(500, 64))[:20] = -100
     graph.replay()
     torch.testing.assert_close(losses, (F.cross_entropy(logits, target),) * 2)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [
+        (torch.float32, {"logit_scale": -0.25}),
+        (torch.float32, {"logit_scale": 2, "softcap": 3.0, "z_loss": 0.01, "label_smoothing": 0.1}),
+        (torch.float64, {"softcap": 30.0, "reduction": "none"}),
+        (torch.bfloat16, {"logit_scale": 2.0, "softcap": 3.0, "dtype": torch.float32}),
+        (torch.float16, {"softcap": 3.0, "z_loss": 0.01, "reduction": "sum"}),
+    ],
+    ids=str,
+)
+def test_linear_with_a_scale_a_cap_and_a_z_loss(dtype, options, device):
+    make = Make(device, dtype)
+    target = make.integers(77, 20)
+    target[::3] = -100
+    with hybrid.record() as calls:
+        check(ops.linear_cross_entropy, [make(20, 16), make(77, 16) / 4], target, **options)
+    assert calls.backends["cross_entropy_backward"] == {"triton": 1}
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_the_scale_comes_before_the_cap_and_the_z_loss_is_weighed_as_its_token(backend, device):
+    make = Make(device, torch.float64)
+    tensors, target, weight = [make(20, 8), make(9, 8)], make.integers(9, 20), make(9).abs()
+
+    def by_hand(x, matrix):
+        logits, shares = 3 * torch.tanh(0.5 * x @ matrix.t() / 3), weight[target] * (target != 2)
+        losses = F.cross_entropy(logits, target, reduction="none") + 0.1 * logits.logsumexp(1) ** 2
+        return (shares * losses).sum() / shares.sum()
+
+    def ours(*tensors):
+        options = {"logit_scale": 0.5, "softcap": 3.0, "z_loss": 0.1, "weight": weight, "ignore_index": 2}
+        return ops.linear_cross_entropy(*tensors, target, **options)
+
+    with hybrid.use(backend):
+        torch.testing.assert_close(with_gradients(ours, tensors), with_gradients(by_hand, tensors))
+        torch.testing.assert_close(
+            *(torch.autograd.functional.hvp(f, (*tensors,), (*tensors,)) for f in (ours, by_hand))
+        )

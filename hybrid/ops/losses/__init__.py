@@ -1,1 +1,1 @@
-"""cross_entropy and linear_cross_entropy."""
+"""cross_entropy, and the losses of a linear head that never hold all its logits."""

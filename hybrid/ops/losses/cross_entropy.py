@@ -115,7 +115,7 @@ class _CrossEntropy(torch.autograd.Function):
         smoothing: float,
         dtype: torch.dtype,
     ) -> Tensor:
-        found = steps.statistics.call_on("triton", logits, target, weight, ignore_index, smoothing)
+        found = steps.statistics.call_on("triton", logits, target, weight, ignore_index, smoothing, None, 0.0)
         loss, divisor = steps.reduce_losses("triton", found[steps.LOSS :], target.shape, reduction, dtype)
         ctx.save_for_backward(logits, target, weight, found, divisor)
         ctx.options = ignore_index, reduction, smoothing, dtype
@@ -137,7 +137,7 @@ class _CrossEntropy(torch.autograd.Function):
         else:
             grad = grad.reshape(-1) if grad.dim() else grad
             result = steps.logit_gradients.call_on(
-                "triton", logits, target, weight, found, grad, divisor, ignore_index, smoothing, None
+                "triton", logits, target, weight, found, grad, divisor, ignore_index, smoothing, None, None
             )
         return result, None, None, None, None, None, None
 

@@ -4,6 +4,8 @@ With p = softmax(x), t the label, w the class weights and s the smoothing over C
 
     loss = (1 - s) w[t] (-log p[t]) + s / C sum(w (-log p))
     d loss / d x = mass p - (1 - s) w[t] onehot(t) - s / C w,   where mass = (1 - s) w[t] + s / C sum(w)
+
+A z-loss adds z w[t] logsumexp(x)^2 to the loss, and so 2 z w[t] logsumexp(x) to the mass.
 """
 
 from collections.abc import Callable
@@ -16,9 +18,11 @@ from torch import Tensor
 
 from hybrid.kernels import numeric, rows
 from hybrid.kernels.launch import Example, prepare
-from hybrid.kernels.numeric import INF, add_up, convert, divide, exp, offsets
+from hybrid.kernels.numeric import INF, Steps, add_up, convert, divide, exp, offsets
 from hybrid.kernels.reducers import Loaded, absorb, collapse, nothing
 from hybrid.kernels.rows import Budget, Shape, load, place, store
+from hybrid.ops.losses.bend_kernels import bend_tile, bent, factors, slope
+from hybrid.ops.losses.head import Bend
 from hybrid.ops.norms.forward_kernels import per_column
 from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div
 
@@ -30,7 +34,7 @@ _SCALE_BLOCK = 8192
 
 
 @triton.jit
-def _labels(
+def labels_of(
     target: tl.tensor, weight: tl.tensor, row: tl.tensor, shape: Shape, ignored: int, COMPUTE: tl.constexpr
 ) -> tl.tuple:
     """Each row's label, whether it counts, whether it names a class, and its weight: NaN if it is out of range."""
@@ -44,6 +48,18 @@ def _labels(
     return label, counts, named, tl.where(named, own, tl.where(counts, float("nan"), 0))
 
 
+@triton.jit
+def logit_at(
+    logits: tl.tensor, strides: Steps, shape: Shape, row: tl.tensor, label: tl.tensor, named: tl.tensor,
+    COMPUTE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if strides is None:
+        at = row * shape.pitch + label
+    else:
+        at = offsets(row, shape.sizes, strides.rows) + label * strides.column
+    return convert(tl.load(logits + at, named, 0), COMPUTE)
+
+
 @triton.jit(do_not_specialize=["chunks", "ignored"])
 def cross_entropy_forward(
     out: tl.tensor,
@@ -51,6 +67,9 @@ def cross_entropy_forward(
     target: tl.tensor,
     weight: tl.tensor,
     smoothing: tl.tensor,
+    z_loss: tl.tensor,
+    inner: tl.tensor,
+    outer: tl.tensor,
     ignored: int,
     strides: tl.tuple,
     shape: Shape,
@@ -62,12 +81,8 @@ def cross_entropy_forward(
 ) -> None:
     program = tl.program_id(0).to(INDEX)
     row = program * TILE.rows + tl.arange(0, TILE.rows)
-    label, counts, named, own = _labels(target, weight, row, shape, ignored, COMPUTE)
-    if TILE.edges:
-        at = row * shape.pitch + label
-    else:
-        at = offsets(row, shape.sizes, strides.logits.rows) + label * strides.logits.column
-    chosen = convert(tl.load(logits + at, named, 0), COMPUTE)
+    label, counts, named, own = labels_of(target, weight, row, shape, ignored, COMPUTE)
+    chosen = bent(logit_at(logits, strides.logits, shape, row, label, named, COMPUTE), inner, outer, PRECISE)
     pivot = tl.where(tl.abs(chosen) < INF, chosen, 0)  # around it, large logits cost the smoothing no digits
 
     state = nothing(tl.zeros((TILE.rows, TILE.columns), tl.int32), "logsumexp", COMPUTE)
@@ -75,6 +90,7 @@ def cross_entropy_forward(
     for chunk in range(chunks):
         tile = place(program, tl.cast(chunk, INDEX), shape, TILE)
         xs = load(logits, strides.logits, shape, tile, -INF, COMPUTE, "")
+        xs = bend_tile(xs, tile, inner, outer, PRECISE)
         state = absorb(state, [Loaded(x, tl.full((1, 1), 1, tl.int1), x) for x in xs], "logsumexp", PRECISE)
         if smoothing is not None:
             if weight is None:
@@ -93,6 +109,9 @@ def cross_entropy_forward(
         all_weights = tl.sum(weights, 1)
         loss = keep * loss + each * (tl.sum(below, 1) + all_weights * (peak - pivot + log_total))
         mass = keep * own + each * all_weights
+    if z_loss is not None:
+        pull = tl.cast(z_loss, COMPUTE) * own * (peak + log_total)
+        loss, mass = loss + pull * (peak + log_total), mass + 2 * pull
     results = (peak, log_total, tl.where(counts, mass, 0), tl.where(counts, loss, 0), own)
     for which in tl.static_range(len(results)):
         tl.store(out + tl.cast(shape.rows, tl.int64) * which + row, results[which], row < shape.rows)
@@ -108,6 +127,8 @@ def cross_entropy_backward(
     grad: tl.tensor,
     divisor: tl.tensor,
     smoothing: tl.tensor,
+    inner: tl.tensor,
+    outer: tl.tensor,
     ignored: int,
     grad_stride: int,
     strides: tl.tuple,
@@ -122,7 +143,7 @@ def cross_entropy_backward(
     tile = place(program // chunks, program % chunks, shape, TILE)
     xs = load(logits, strides.logits, shape, tile, 0, COMPUTE, "")
     row, count = tile[0].row, tl.cast(shape.rows, tl.int64)
-    label, counts, _, own = _labels(target, weight, row, shape, ignored, COMPUTE)
+    label, counts, _, own = labels_of(target, weight, row, shape, ignored, COMPUTE)
     peak = tl.load(statistics + row, row < count)[:, None]
     log_total = tl.load(statistics + count + row, row < count)[:, None]
     scale = convert(tl.load(grad + row * grad_stride, row < count), COMPUTE)
@@ -139,12 +160,15 @@ def cross_entropy_backward(
         if weight is not None:
             ws = per_column(weight, tile, shape, COMPUTE, TILE)
     for part in tl.static_range(len(tile)):
-        gradient = mass * exp(xs[part] - peak - log_total, PRECISE) - tl.where(tile[part].column == label, own, 0)
+        x = bent(xs[part], inner, outer, PRECISE)
+        gradient = mass * exp(x - peak - log_total, PRECISE) - tl.where(tile[part].column == label, own, 0)
         if smoothing is not None:
             if weight is None:
                 gradient -= each
             else:
                 gradient -= each * ws[part]
+        if outer is not None:
+            gradient *= slope(xs[part], inner, outer, PRECISE)
         found += (gradient,)
     store(out, strides.out, shape, tile, found, "")
 
@@ -167,6 +191,8 @@ def plan_forward(
     weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
+    bend: Bend | None,
+    z_loss: float,
     *,
     few_rows: int = FEW_ROWS,
 ) -> Callable[..., Tensor]:
@@ -178,14 +204,15 @@ def plan_forward(
     order = Operand.of(logits) if logits.dim() == 2 else Operand.new(logits.dtype, logits.shape)
     budget = FORWARD_FOR_FEW if target.numel() <= few_rows and logits.shape[-1] > FORWARD.widest else FORWARD
     cover = rows.cover(logits.shape, logits.dim() - 1, {"order": order, "logits": Operand.of(logits)}, budget)
-    examples: list[Example] = [wide, logits, target, weight, amount]
+    numbers = amount, float(z_loss) or None, *factors(bend)
+    examples: list[Example] = [wide, logits, target, weight, *numbers]
     launch = prepare(
         cross_entropy_forward, logits.device, cover.tiles, examples, **_options(logits, ignore_index, cover)
     )
 
     def run(logits: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:
         out = allocate()
-        launch(out, logits, target, weight, amount)
+        launch(out, logits, target, weight, *numbers)
         return out
 
     return run
@@ -193,23 +220,24 @@ def plan_forward(
 
 def plan_backward(
     logits: Tensor, target: Tensor, weight: Tensor | None, statistics: Tensor, grad: Tensor, divisor: Tensor | None,
-    ignore_index: int, smoothing: float, out: Tensor | None,
+    ignore_index: int, smoothing: float, out: Tensor | None, bend: Bend | None,
 ) -> Callable[..., Tensor]:  # fmt: skip
     allocate, amount = allocator(logits.device, logits.shape, logits.dtype), float(smoothing) or None
     if not logits.numel():
         return lambda *args: allocate()
     result = Operand.new(logits.dtype, logits.shape) if out is None else Operand.of(out)
     cover = rows.cover(logits.shape, logits.dim() - 1, {"out": result, "logits": Operand.of(logits)}, BACKWARD)
-    examples = [result.example, logits, target, weight, statistics, grad, divisor, amount]
+    numbers = amount, *factors(bend)
+    examples = [result.example, logits, target, weight, statistics, grad, divisor, *numbers]
     options = {"grad_stride": grad.stride(0) if grad.dim() else 0, **_options(logits, ignore_index, cover)}
     launch = prepare(cross_entropy_backward, logits.device, cover.tiles * cover.chunks, examples, **options)
 
     def run(
         logits: Tensor, target: Tensor, weight: Tensor | None, statistics: Tensor, grad: Tensor, divisor: Tensor | None,
-        ignore_index: int, smoothing: float, out: Tensor | None,
+        ignore_index: int, smoothing: float, out: Tensor | None, bend: Bend | None,
     ) -> Tensor:  # fmt: skip
         out = allocate() if out is None else out
-        launch(out, logits, target, weight, statistics, grad, divisor, amount)
+        launch(out, logits, target, weight, statistics, grad, divisor, *numbers)
         return out
 
     return run

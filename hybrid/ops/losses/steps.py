@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
+from hybrid.ops.losses.head import Bend, bent, slope
 from hybrid.ops.reductions import declarations as reductions
 
 # The rows of the statistics.
@@ -51,13 +52,21 @@ def _targets(
     return logits.reshape(-1, classes).to(wide), shares.masked_fill(labels == ignore_index, 0), own[:, 0]
 
 
-def _statistics(logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float) -> Tensor:
+def _statistics(
+    logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float,
+    bend: Bend | None = None, z_loss: float = 0.0,
+) -> Tensor:  # fmt: skip
     """[5, rows]: each row's largest logit, log of its sum of exp(logit - largest), mass, loss and label's weight."""
     rows, shares, own = _targets(logits, target, weight, ignore_index, smoothing)
+    rows = bent(rows, bend)
     peak = rows.amax(1, keepdim=True)
     log_total = (rows - peak).exp().sum(1, keepdim=True).log()
     loss = torch.where(shares == 0, 0, shares * (peak - rows + log_total)).sum(1)
-    return torch.stack([peak[:, 0], log_total[:, 0], shares.sum(1), loss, own])
+    mass, log_sum = shares.sum(1), (peak + log_total)[:, 0]
+    if z_loss:
+        log_sum = log_sum.masked_fill(target.reshape(-1) == ignore_index, 0)
+        loss, mass = loss + z_loss * own * log_sum.square(), mass + 2 * z_loss * own * log_sum
+    return torch.stack([peak[:, 0], log_total[:, 0], mass, loss, own])
 
 
 def _logit_gradients(
@@ -70,25 +79,28 @@ def _logit_gradients(
     ignore_index: int,
     smoothing: float,
     out: Tensor | None,
+    bend: Bend | None = None,
 ) -> Tensor:
     """The gradient by the logits, where each row's loss has the gradient `grad / divisor`."""
     rows, shares, _ = _targets(logits, target, weight, ignore_index, smoothing)
     scale = grad.to(rows.dtype) if divisor is None else grad / divisor
     scale = torch.where(target.reshape(-1) == ignore_index, 0, scale)[:, None]
-    probabilities = (rows - statistics[PEAK, :, None] - statistics[LOG_TOTAL, :, None]).exp()
-    result = (scale * (statistics[MASS, :, None] * probabilities - shares)).to(logits.dtype).reshape(logits.shape)
+    probabilities = (bent(rows, bend) - statistics[PEAK, :, None] - statistics[LOG_TOTAL, :, None]).exp()
+    result = scale * (statistics[MASS, :, None] * probabilities - shares) * slope(rows, bend)
+    result = result.to(logits.dtype).reshape(logits.shape)
     return result if out is None else out.copy_(result)
 
 
 def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    yield make(9, 200), make.integers(200, 9), make(200).abs(), 3, 0.1
-    yield make(2, 5, 77), make.integers(77, 2, 5), None, -100, 0.0
+    yield make(9, 200), make.integers(200, 9), make(200).abs(), 3, 0.1, None, 0.0
+    yield make(2, 5, 77), make.integers(77, 2, 5), None, -100, 0.0, None, 0.0
+    yield make(5, 77), make.integers(77, 5), None, -100, 0.1, (1.5, 2.0, 1.0), 0.01
 
 
 def _gradient_samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    for logits, target, weight, *options in _samples(make):
-        statistics = _statistics(logits, target, weight, *options)
-        yield logits, target, weight, statistics, make(target.numel()), statistics[WEIGHT].sum(), *options, None
+    for logits, target, weight, *options, bend, z_loss in _samples(make):
+        found = statistics.call_reference(logits, target, weight, *options, bend, z_loss)
+        yield logits, target, weight, found, make(target.numel()), found[WEIGHT].sum(), *options, None, bend
 
 
 statistics = define_op("cross_entropy_statistics", _statistics, module="steps", samples=_samples)
