@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from hybrid.core.growth import Growth, Older
 from hybrid.core.plans import PlanCache
 from hybrid.core.registry import KernelEntry
 
@@ -37,10 +38,12 @@ class Declaration:
         unused_gradients_are_none: bool = False,
         bench: Callable[[Any, int], tuple[Any, ...]] | None = None,
         bytes_moved: Callable[..., int] | None = None,
+        growth: Growth | None = None,
     ) -> None:
         self.name, self.module, self.reference, self.backward = name, module, reference, backward
         self.signature = _plain_signature(name, reference)
         self.parameters = tuple(self.signature.parameters)
+        self.older = growth and Older(self.signature, growth)
         named = () if callable(saves) else saves or ()
         if unknown := {*mutates, *varying, *(n for n in named if not n.startswith("result"))} - {*self.parameters}:
             raise ValueError(f"{name} has no parameter {', '.join(sorted(unknown))}")

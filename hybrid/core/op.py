@@ -67,13 +67,18 @@ class Op(Declaration):
         """
 
         def decorate(function: F) -> F:
+            run = self.by_position(function) if planned else function
+            can, should = (each and self.by_position(each) for each in (supports, suits))
+            if (older := self.older) and older.is_all_known_to(function):
+                run = older.planning(function) if planned else older.calling(function)
+                can, should = older.supporting(supports), suits and older.calling(suits)
             for dtype in dtypes or (None,):
                 kernel = KernelEntry(
                     id=KernelId(self.module, self.name, dtype, variant),
                     backend=backend,
-                    function=self.by_position(function) if planned else function,
-                    supports=supports and self.by_position(supports),
-                    suits=suits and self.by_position(suits),
+                    function=run,
+                    supports=can,
+                    suits=should,
                     entry_point=entry or getattr(function, "__name__", self.name),
                     block=block,
                     shared=shared,

@@ -48,6 +48,8 @@ def size_class(op: Declaration, args: Sequence[Any], first: torch.Tensor) -> str
     """Such as "input=float32[~1M, last ~4K] dim=-1". It is part of the file's format."""
     words = []
     for name, value in zip(op.parameters, args, strict=True):
+        if op.older and op.older.is_default(name, value):
+            continue
         if name == "dim":
             value = _from_the_end(value, first.dim())
         if value is not None and (name not in op.varying or isinstance(value, torch.Tensor)):

@@ -78,6 +78,27 @@ def test_rope_is_transformers(device):
     torch.testing.assert_close(ops.rope(*args), llama.apply_rotary_pos_emb(*args))
 
 
+@pytest.mark.parametrize(("family", "width", "interleaved"), [("gpt_neox", 4, False), ("cohere", 12, True)])
+def test_partial_and_interleaved_rope_are_transformers(device, family, width, interleaved):
+    module, make = pytest.importorskip(f"transformers.models.{family}.modeling_{family}"), Make(device)
+    args = make(2, 4, 5, 12), make(2, 2, 5, 12), make(2, 5, width), make(2, 5, width)
+    torch.testing.assert_close(ops.rope(*args, interleaved=interleaved), module.apply_rotary_pos_emb(*args))
+
+
+def test_an_offset_keeps_the_digits_of_a_small_weight(device):
+    x, weight = Make(device)(3, 8), torch.full((8,), 2.0**-10, dtype=torch.bfloat16, device=device)
+    torch.testing.assert_close(ops.rms_norm(x, [8], weight, offset=1), ops.rms_norm(x, [8]) * (1 + 2.0**-10))
+    with pytest.raises(ValueError, match="there is none"):
+        ops.rms_norm(x, [8], offset=1)
+
+
+def test_a_joined_glu_needs_two_halves(device):
+    x = Make(device)(3, 8)
+    torch.testing.assert_close(ops.swiglu(x), ops.swiglu(*x.chunk(2, 1)))
+    with pytest.raises(ValueError, match="two halves"):
+        ops.geglu(x[:, :7])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("rows", "width"), [(9001, 1023), (3001, 4096), (700, 8191), (300, 50257), (70, 262143)])
 def test_enough_rows_that_programs_loop_and_wait(rows, width, device):

@@ -25,6 +25,7 @@ from hybrid.ops.norms.forward_kernels import (
     less,
     merge_moments,
     per_column,
+    plus,
     row_shape,
     with_copies,
 )
@@ -129,7 +130,13 @@ def _reread(weight: tl.tensor, tile: tl.tuple, width: int, COMPUTE: tl.constexpr
 
 @triton.jit
 def _settle(
-    weight: tl.tensor, shape: Shape, chunks: int, COMPUTE: tl.constexpr, INDEX: tl.constexpr, TILE: tl.constexpr
+    weight: tl.tensor,
+    shape: Shape,
+    chunks: int,
+    OFFSET: tl.constexpr,
+    COMPUTE: tl.constexpr,
+    INDEX: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
     """This program's (first tile row, step between its tile rows, chunk, first tile, weights). Its rows align alike."""
     program = tl.program_id(0).to(INDEX)
@@ -138,7 +145,7 @@ def _settle(
     if weight is None:
         weights = [tl.full((TILE.rows, TILE.columns), 1, COMPUTE) for part in home]
     else:
-        weights = per_column(weight, home, shape, COMPUTE, TILE)
+        weights = plus(per_column(weight, home, shape, COMPUTE, TILE), OFFSET)
     return group, tl.num_programs(0) // chunks, chunk, home, weights
 
 
@@ -152,12 +159,13 @@ def chunk_moments(
     shape: Shape,
     chunks: int,
     CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     STAGES: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    group, groups, chunk, _, weights = _settle(weight, shape, chunks, COMPUTE, INDEX, TILE)
+    group, groups, chunk, _, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
     for step in tl.range(group, shape.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
         tile = place(row, chunk, shape, TILE)
@@ -210,13 +218,14 @@ def norm_backward(
     chunks: int,
     CENTRED: tl.constexpr,
     LEAN: tl.constexpr,
+    OFFSET: tl.constexpr,
     STAGES: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """`known` has the factors of rows that are in several chunks."""
-    group, groups, chunk, home, weights = _settle(weight, shape, chunks, COMPUTE, INDEX, TILE)
+    group, groups, chunk, home, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
     zeros = [tl.zeros((TILE.rows, TILE.columns), COMPUTE) for part in home]
     shares, width = Shares(zeros, zeros), shape.width
     for step in tl.range(group, (shape.rows + TILE.rows - 1) // TILE.rows, groups, num_stages=STAGES):
@@ -228,7 +237,7 @@ def norm_backward(
         )
         if known is None:
             if LEAN:
-                early = _reread(weight, tile, width, COMPUTE, "evict_last")
+                early = plus(_reread(weight, tile, width, COMPUTE, "evict_last"), OFFSET)
             else:
                 early = weights
             xs, moments = _moments(xs, products(grads, early), tile, width, x, CENTRED)
@@ -238,7 +247,7 @@ def norm_backward(
             if CENTRED:
                 xs = less(xs, factors.mean, tile)
         if LEAN:
-            late = _reread(weight, tile, width, COMPUTE, "")
+            late = plus(_reread(weight, tile, width, COMPUTE, ""), OFFSET)
         else:
             late = weights
         dxs, shares = _gradient(xs, grads, late, factors, shares, tile, CENTRED)
@@ -299,7 +308,7 @@ def _stages(device: torch.device, tile_bytes: int) -> int:
 
 def _plan_sweep(
     cover: rows.Cover, share_types: list[torch.dtype | None], x: Tensor, grad: Tensor, extra: Tensor | None,
-    weight: Tensor | None, eps: float, centred: bool,
+    weight: Tensor | None, eps: float, centred: bool, offset: float,
 ) -> tuple[Launch, int]:  # fmt: skip
     """A launch that takes `norm_backward`'s tensors up to the weight, and how many shares it writes."""
     device, height, edges, shape = x.device, cover.tile.rows.value, cover.tile.edges.value, cover.shape
@@ -313,7 +322,7 @@ def _plan_sweep(
 
     lean = cover.chunks == 1 and shape.width in LEAN_WIDTHS and weight is not None
     stages = 1 if lean else _stages(device, cover.chunk_bytes * height)
-    options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, **cover.fixed}
+    options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, "OFFSET": offset, **cover.fixed}
 
     def pipelined(kernel: Any, examples: list[Any], **own: Any) -> Launch:
         return with_most_stages(
@@ -344,7 +353,7 @@ def _plan_sweep(
 
 def plan_backward(
     grad: Tensor, x: Tensor, weight: Tensor | None, extra: Tensor | None, dims: int, eps: float, centred: bool,
-    wanted: tuple[torch.dtype | None, torch.dtype | None],
+    wanted: tuple[torch.dtype | None, torch.dtype | None], offset: float = 0,
 ) -> Callable[..., Any]:  # fmt: skip
     """A function of (x, grad, extra, weight). It returns dx, then the `wanted` gradients of the weight and the bias."""
     device, shape, eps, wide = x.device, row_shape(x, dims), float(eps), accumulator(x.dtype)
@@ -360,7 +369,7 @@ def plan_backward(
         budget = _budget(shape[-1], centred)
         cover = rows.cover(shape, len(shape) - 1, {**operands, "out": Operand.new(x.dtype, shape)}, budget)
         share_types = [each and wide for each in wanted]
-        sweep, count = _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred)
+        sweep, count = _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred, offset)
         new_weight_shares, new_bias_shares = (
             allocator(device, [count, shape[-1]], wide) if each else type(None) for each in wanted
         )

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
 from hybrid.ops.common import autocast_widens, layouts
@@ -17,6 +18,7 @@ Shape = int | Sequence[int]
 Vector = Tensor | None
 
 WIDEST = 1 << 22  # elements a row, for the kernels
+_GROWTH = Growth(("offset",))
 
 
 def _sizes(shape: Shape) -> Sequence[int]:
@@ -38,17 +40,35 @@ def _in_one_dtype(
     return function(input.to(wide), _sizes(shape), *widened, eps).to(input.dtype)
 
 
-def _rms_norm(input: Tensor, normalized_shape: Shape, weight: Vector = None, eps: float | None = None) -> Tensor:
-    """input / sqrt(mean(input^2) + eps) * weight, as torch.nn.functional.rms_norm. `weight` may be float32."""
-    return _in_one_dtype(F.rms_norm, input, normalized_shape, [weight], eps)
+def _shifted(weight: Vector, offset: float, like: Tensor) -> Vector:
+    """Wide, since a 16-bit sum would lose the weight's last digits."""
+    if not isinstance(offset, int | float):
+        raise TypeError(f"offset must be a number, not {type(offset).__name__}")
+    if not offset:
+        return weight
+    if weight is None:
+        raise ValueError("offset is added to the weight, and there is none")
+    return weight.to(torch.promote_types(like.dtype, torch.float32)) + offset
+
+
+def _rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Vector = None, eps: float | None = None, offset: float = 0
+) -> Tensor:
+    """input / sqrt(mean(input^2) + eps) * (offset + weight), as torch's rms_norm. `weight` may be float32."""
+    return _in_one_dtype(F.rms_norm, input, normalized_shape, [_shifted(weight, offset, input)], eps)
 
 
 def _add_rms_norm(
-    x: Tensor, residual: Tensor, normalized_shape: Shape, weight: Vector = None, eps: float | None = None
+    x: Tensor,
+    residual: Tensor,
+    normalized_shape: Shape,
+    weight: Vector = None,
+    eps: float | None = None,
+    offset: float = 0,
 ) -> tuple[Tensor, Tensor]:
     """(rms_norm(x + residual), x + residual), both in the dtype of the sum, also under autocast."""
     total = x + residual
-    return _rms_norm(total, normalized_shape, weight, eps).to(total.dtype), total
+    return _rms_norm(total, normalized_shape, weight, eps, offset).to(total.dtype), total
 
 
 def _layer_norm(
@@ -68,11 +88,12 @@ def _norm_backward(
     centred: bool,
     weight_dtype: torch.dtype | None,
     bias_dtype: torch.dtype | None,
+    offset: float = 0,
 ) -> Any:
     """A norm's gradient by x, plus `extra`; then those by the weight and the bias, where a dtype asks for them."""
     wide, along = torch.promote_types(x.dtype, torch.float32), tuple(range(-dims, 0))
     deviation, grad = x.to(wide), grad.to(wide)
-    weighted = grad if weight is None else grad * weight.to(wide)
+    weighted = grad if weight is None else grad * (weight.to(wide) + offset if offset else weight.to(wide))
     if centred:
         deviation = deviation - deviation.mean(along, keepdim=True)
     scale = (deviation.square().mean(along, keepdim=True) + eps).rsqrt()
@@ -106,22 +127,30 @@ def _samples(make: Make, vectors: int) -> Iterator[tuple[Any, ...]]:
     yield make(20, 64), [64], *(make(128, dtype=torch.float32)[::2] for _ in range(vectors)), 0.1
 
 
+def _rms_samples(make: Make) -> Iterator[tuple[Any, ...]]:
+    yield from _samples(make, 1)
+    for rows, width, offset in ((9, 128, 1), (5, 101, -0.5), (2, 12288, 1), (2, 33001, 1)):
+        yield make(rows, width), (width,), make(width) / 64, 1e-5, offset
+
+
 def _backward_samples(make: Make) -> Iterator[tuple[Any, ...]]:
     yield make(33, 128), make(33, 128), make(128), make(33, 128), 1, 1e-5, False, make.dtype, None
     yield make(9, 77), make(9, 77), None, None, 1, 1e-5, True, None, make.dtype
 
 
-norm_backward = define_op("norm_backward", _norm_backward, module="gradients", samples=_backward_samples)
+norm_backward = define_op(
+    "norm_backward", _norm_backward, module="gradients", samples=_backward_samples, growth=_GROWTH
+)
 
 
 @norm_backward.register("triton", dtypes=FLOATS, entry="norm_backward", planned=True)
 def _plan_backward(
     grad: Tensor, x: Tensor, weight: Vector, extra: Tensor | None, dims: int, eps: float, centred: bool,
-    weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None, offset: float,
 ) -> Callable[..., Any]:  # fmt: skip
     from hybrid.ops.norms.backward_kernels import plan_backward
 
-    run = plan_backward(grad, x, weight, extra, dims, eps, centred, (weight_dtype, bias_dtype))
+    run = plan_backward(grad, x, weight, extra, dims, eps, centred, (weight_dtype, bias_dtype), offset)
     return lambda grad, x, weight, extra, *options: run(x, grad, extra, weight)
 
 
@@ -136,33 +165,43 @@ def _gradients(
     centred: bool,
     by_weight: bool,
     by_bias: bool = False,
+    offset: float = 0,
 ) -> tuple[Any, ...]:
     """By x, the weight and the bias; the last two only if asked for."""
     dtypes = weight.dtype if by_weight else None, bias.dtype if by_bias else None
-    found = norm_backward(grad, x, weight, extra, len(_sizes(shape)), _default_eps(eps, x.dtype), centred, *dtypes)
+    found = norm_backward(
+        grad, x, weight, extra, len(_sizes(shape)), _default_eps(eps, x.dtype), centred, *dtypes, offset
+    )
     if not (by_weight or by_bias):
         return found, None, None
     return found[0], found[1] if by_weight else None, found[-1] if by_bias else None
 
 
 def _rms_backward(
-    grad: Tensor, result: None, input: Tensor, shape: Shape, weight: Vector, eps: Any, *, needed: Sequence[bool]
-) -> Any:
-    _, _, by_weight, _ = needed
-    dx, dw, _ = _gradients(grad, input, None, shape, weight, None, eps, centred=False, by_weight=by_weight)
-    return dx, None, dw, None
+    grad: Tensor, result: None, input: Tensor, shape: Shape, weight: Vector, eps: Any, offset: float, *,
+    needed: Sequence[bool],
+) -> Any:  # fmt: skip
+    _, _, by_weight, _, _ = needed
+    dx, dw, _ = _gradients(
+        grad, input, None, shape, weight, None, eps, centred=False, by_weight=by_weight, offset=offset
+    )
+    return dx, None, dw, None, None
 
 
 def _add_rms_backward(
-    grads: Any, results: Any, x: Any, residual: Any, shape: Shape, weight: Vector, eps: Any, *, needed: Sequence[bool]
-) -> Any:
-    (for_normed, for_total), (_, total), (*_, by_weight, _) = grads, results, needed
-    dx, dw, _ = _gradients(for_normed, total, for_total, shape, weight, None, eps, centred=False, by_weight=by_weight)
+    grads: Any, results: Any, x: Any, residual: Any, shape: Shape, weight: Vector, eps: Any, offset: float, *,
+    needed: Sequence[bool],
+) -> Any:  # fmt: skip
+    (for_normed, for_total), (_, total), (*_, by_weight, _, _) = grads, results, needed
+    dx, dw, _ = _gradients(
+        for_normed, total, for_total, shape, weight, None, eps, centred=False, by_weight=by_weight, offset=offset
+    )
     return (
         dx if x.dtype == dx.dtype else dx.to(x.dtype),
         dx if residual.dtype == dx.dtype else dx.to(residual.dtype),
         None,
         dw,
+        None,
         None,
     )
 
@@ -198,9 +237,13 @@ def _supports(input: Tensor, shape: Shape, *rest: Any) -> bool | str:
     return math.prod(_sizes(shape)) <= WIDEST or f"rows are wider than {WIDEST:,} elements"
 
 
+def _supports_rms(*args: Any) -> bool | str:
+    return _supports(*args[:-1])
+
+
 def _supports_add(x: Tensor, residual: Tensor, *rest: Any) -> bool | str:
     alike = isinstance(residual, Tensor) and residual.shape == x.shape and residual.dtype in FLOATS
-    return _supports(x, *rest) if alike else "residual is not a float tensor of x's shape"
+    return _supports_rms(x, *rest) if alike else "residual is not a float tensor of x's shape"
 
 
 def _autocast(input: Tensor, *rest: Any) -> tuple[Any, ...]:
@@ -215,7 +258,8 @@ rms_norm = define_op(
     saves=["input", "weight"],
     check=lambda *args: _check(_rms_norm, *args),
     autocast=_autocast if private.rms_norm_autocasts else None,  # older releases of torch leave it out
-    samples=lambda make: _samples(make, 1),
+    samples=_rms_samples,
+    growth=_GROWTH,
     bench=lambda make, size: (make.rows(size), (4096,), make(4096), 1e-6),
 )
 add_rms_norm = define_op(
@@ -225,7 +269,8 @@ add_rms_norm = define_op(
     backward=_add_rms_backward,
     saves=["result[1]", "weight"],
     check=lambda x, residual, *rest: _check(_rms_norm, torch.broadcast_tensors(x, residual)[0], *rest),
-    samples=lambda make: ((x, make(*x.shape), *rest) for x, *rest in _samples(make, 1)),
+    samples=lambda make: ((x, make(*x.shape), *rest) for x, *rest in _rms_samples(make)),
+    growth=_GROWTH,
     bench=lambda make, size: (make.rows(size), make.rows(size), (4096,), make(4096), 1e-6),
 )
 layer_norm = define_op(
@@ -242,24 +287,26 @@ layer_norm = define_op(
 
 
 def _plan(
-    x: Tensor, residual: Any, shape: Shape, weight: Vector, bias: Vector, eps: Any, centred: bool
+    x: Tensor, residual: Any, shape: Shape, weight: Vector, bias: Vector, eps: Any, centred: bool, offset: float = 0
 ) -> Callable[..., Any]:
     from hybrid.ops.norms.forward_kernels import plan_forward
 
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-    return plan_forward(x, residual, weight, bias, len(_sizes(shape)), _default_eps(eps, dtype), centred)
+    return plan_forward(x, residual, weight, bias, len(_sizes(shape)), _default_eps(eps, dtype), centred, offset)
 
 
-@rms_norm.register("triton", supports=_supports, dtypes=FLOATS, entry="norm_forward", planned=True)
-def _plan_rms(input: Tensor, shape: Shape, weight: Vector, eps: Any) -> Callable[..., Any]:
-    run = _plan(input, None, shape, weight, None, eps, centred=False)
-    return lambda input, shape, weight, eps: run(input, None, weight, None)
+@rms_norm.register("triton", supports=_supports_rms, dtypes=FLOATS, entry="norm_forward", planned=True)
+def _plan_rms(input: Tensor, shape: Shape, weight: Vector, eps: Any, offset: float) -> Callable[..., Any]:
+    run = _plan(input, None, shape, weight, None, eps, centred=False, offset=offset)
+    return lambda input, shape, weight, eps, offset: run(input, None, weight, None)
 
 
 @add_rms_norm.register("triton", supports=_supports_add, dtypes=FLOATS, entry="norm_forward", planned=True)
-def _plan_add_rms(x: Tensor, residual: Tensor, shape: Shape, weight: Vector, eps: Any) -> Callable[..., Any]:
-    run = _plan(x, residual, shape, weight, None, eps, centred=False)
-    return lambda x, residual, shape, weight, eps: run(x, residual, weight, None)
+def _plan_add_rms(
+    x: Tensor, residual: Tensor, shape: Shape, weight: Vector, eps: Any, offset: float
+) -> Callable[..., Any]:
+    run = _plan(x, residual, shape, weight, None, eps, centred=False, offset=offset)
+    return lambda x, residual, shape, weight, eps, offset: run(x, residual, weight, None)
 
 
 @layer_norm.register("triton", supports=_supports, dtypes=FLOATS, entry="norm_forward", planned=True)

@@ -144,6 +144,13 @@ def _summed(
 
 
 @triton.jit
+def plus(weights: tl.tuple, OFFSET: tl.constexpr) -> tl.tuple:
+    if OFFSET != 0:
+        weights = [each + OFFSET for each in weights]
+    return weights
+
+
+@triton.jit
 def _scaled(
     xs: tl.tuple,
     scale: tl.tensor,
@@ -151,11 +158,12 @@ def _scaled(
     bias: tl.tensor,
     tile: tl.tuple,
     shape: Shape,
+    OFFSET: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tuple:
     ys = [x * scale for x in xs]
     if weight is not None:
-        ys = products(ys, _from_copies(weight, tile, shape, scale.dtype, TILE))
+        ys = products(ys, plus(_from_copies(weight, tile, shape, scale.dtype, TILE), OFFSET))
     if bias is not None:
         ys = sums(ys, _from_copies(bias, tile, shape, scale.dtype, TILE))
     return ys
@@ -176,6 +184,7 @@ def norm_forward(
     chunks: int,
     lag: int,
     CENTRED: tl.constexpr,
+    OFFSET: tl.constexpr,
     COMPUTE: tl.constexpr,
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
@@ -188,7 +197,7 @@ def norm_forward(
         if CENTRED:
             xs = centre(xs, tile, shape.width, x)[0]
         scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
-        store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), "")
+        store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, OFFSET, TILE), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
         tile = place(row, chunk, shape, TILE)
@@ -213,7 +222,7 @@ def norm_forward(
             else:
                 squares = tl.sum(posted[0], 0)
             scale = inverse_deviation(squares, shape.width, eps)
-            store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, TILE), LAST_USE)
+            store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, OFFSET, TILE), LAST_USE)
 
 
 def as_rows(tensor: Tensor, dims: int) -> Operand | None:
@@ -266,7 +275,14 @@ def _plan_copies(weight: Tensor | None, bias: Tensor | None, width: int) -> Call
 
 
 def plan_forward(
-    x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None, dims: int, eps: float, centred: bool
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    dims: int,
+    eps: float,
+    centred: bool,
+    offset: float = 0,
 ) -> Callable[..., Any]:
     """A function of the four tensors, which returns the result, and with a residual also the sum."""
     dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
@@ -282,7 +298,9 @@ def plan_forward(
         copy = _plan_copies(weight, bias, shape[-1]) if cover.tile.edges.value else None
         vectors = [each.dtype if copy and each is not None else each for each in (weight, bias)]
         examples: list[Example] = [dtype, None if residual is None else dtype, x, residual, *vectors, eps]
-        launch = rows.prepare_visits(norm_forward, x.device, cover, examples, 1 + centred, CENTRED=centred)
+        launch = rows.prepare_visits(
+            norm_forward, x.device, cover, examples, 1 + centred, CENTRED=centred, OFFSET=offset
+        )
 
         def run(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None) -> Any:
             out, total = allocate(), None if residual is None else allocate()
