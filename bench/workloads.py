@@ -72,7 +72,7 @@ def with_lora(model: Any) -> Any:
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=16, target_modules="all-linear"))
 
 
-def _lengths(random: np.random.Generator, median: int) -> Iterator[int]:
+def lengths_around(random: np.random.Generator, median: int) -> Iterator[int]:
     while True:
         yield int(np.clip(random.lognormal(np.log(median), SIGMA), SHORTEST, LONGEST))
 
@@ -93,7 +93,7 @@ def _filled(lengths: Iterator[int]) -> list[int]:
 
 def batches(workload: Workload, count: int, device: str) -> list[Inputs]:
     random, found = np.random.default_rng(0), []
-    lengths = _lengths(random, workload.median)
+    lengths = lengths_around(random, workload.median)
     for _ in range(count):
         rows = [[next(lengths)] if workload.layout == "padded" else _filled(lengths) for _ in range(workload.rows)]
         place, real, answer = np.stack([_row(row, max(map(sum, rows))) for row in rows], 1)

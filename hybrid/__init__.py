@@ -12,6 +12,7 @@ from hybrid.measure.inspection import compare, explain
 from hybrid.measure.tuning import tune
 from hybrid.models.patching import patch, unpatch
 from hybrid.runtime.version import VERSION
+from hybrid.trainers.patching import patch_trainer
 
 __version__ = VERSION
 moved.install()
@@ -31,6 +32,7 @@ __all__ = [
     "ops",
     "optim",
     "patch",
+    "patch_trainer",
     "ptx",
     "record",
     "registry",

@@ -1,4 +1,4 @@
-"""transformers' Trainer and TRL's SFTTrainer reach the unpatched model's weights, on the flat stack."""
+"""transformers' Trainer and TRL's SFTTrainer reach the unpatched model's weights with `hybrid.patch` alone."""
 
 import copy
 
@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hybrid
-from tests.models.tiny import VOCABULARY, assert_same_flat_step, pair, transformers, with_lora
-
-pytest.importorskip("accelerate", reason="Trainer needs accelerate")
+from tests.models.tiny import assert_same_flat_step, pair, transformers, with_lora
+from tests.trainers.conftest import offline, quick_collections  # noqa: F401
+from tests.trainers.runs import samples, tokenizer
 
 SETTINGS = {
     "per_device_train_batch_size": 2,
@@ -23,17 +23,6 @@ SETTINGS = {
     "report_to": [],
     "disable_tqdm": True,
 }
-
-
-def samples():
-    return [{"input_ids": torch.randint(2, VOCABULARY, (n,)).tolist()} for n in (5, 11, 3, 8, 14, 6, 9, 4)]
-
-
-def tokenizer():
-    from tokenizers import Tokenizer, models
-
-    words = Tokenizer(models.WordLevel({str(token): token for token in range(VOCABULARY)}))
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
 
 
 def outcome(trainer):
@@ -67,7 +56,11 @@ def test_trainer_with_evaluation_checkpointing_and_resuming(device, tmp_path, gr
     assert_ran_flat(calls, graphs)
 
 
-@pytest.mark.parametrize("way", ["padded", "packing", "padding_free", "peft_config"])
+@pytest.mark.parametrize(
+    ("way", "graphs"),
+    [("padded", False), ("packing", False), ("padding_free", True), ("peft_config", True)],
+    indirect=["graphs"],
+)
 def test_sft_trainer(device, tmp_path, graphs, way):
     trl, datasets = (pytest.importorskip(name, reason="needs trl") for name in ("trl", "datasets"))
     data = datasets.Dataset.from_list(samples())

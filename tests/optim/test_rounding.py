@@ -1,6 +1,5 @@
 """Stochastic rounding: without bias, the same bits on each backend, and repeatable."""
 
-
 import pytest
 import torch
 

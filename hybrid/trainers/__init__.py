@@ -1,0 +1,1 @@
+"""`hybrid.patch_trainer`: our ops and our AdamW inside a trainer of transformers or TRL."""
