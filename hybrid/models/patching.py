@@ -9,12 +9,12 @@ from hybrid.models.flat import obstacles
 from hybrid.models.flat.backbone import Runner
 from hybrid.models.installing import Patch, roles
 from hybrid.models.report import PatchReport
-from hybrid.models.roles import has_head, role_of, why_without_role
+from hybrid.models.roles import has_head, roles_of, why_without_role
 from hybrid.nn import modules
 
 
 def patch(model: nn.Module, fused_loss: bool = True, *, unpad: bool | None = None, graphs: bool = False) -> PatchReport:
-    """Makes this instance run our ops: torch's norms, and transformers' Llama, Mistral, Qwen2, Qwen3 and Gemma3.
+    """Makes this instance run our ops: wherever one of its modules, or its whole decoder, computes the same.
 
     Classes, parameters and state dicts stay as they are. With `fused_loss`, a causal language model that is given
     labels in training mode returns its float32 loss and no logits. Padding is dropped where no result can change;
@@ -27,10 +27,10 @@ def patch(model: nn.Module, fused_loss: bool = True, *, unpad: bool | None = Non
             raise TypeError(f"{name} must be True or False{', or None' * (name == 'unpad')}, not {value!r}")
     report, named = PatchReport(), list(model.named_modules())
     for name, module in named:
-        role = role_of(module)
+        role = _best_role(module)
         if reason := _install(module, role, fused_loss, unpad, graphs) if role else why_without_role(name, module):
             report.left[name] = reason
-            if role != "head" and has_head(module):
+            if (fused_loss or role != "head") and has_head(module):
                 head = module.get_output_embeddings()  # type: ignore[operator]
                 report.left.update({own: "it computes all the logits" for own, each in named if each is head})
         elif role and (idle := _why_idle(module, report)):
@@ -54,6 +54,14 @@ def _check_model(function: str, model: Any) -> None:
         raise TypeError(f"{function} takes a torch.nn.Module, not {type(model).__name__}")
 
 
+def _best_role(module: nn.Module) -> str | None:
+    """The first that fits. If none does, the first, whose reason the report gives."""
+    tried = roles_of(module)
+    if len(tried) < 2:
+        return next(iter(tried), None)
+    return next((role for role in tried if not isinstance(Patch(role, {}).found(module), str)), tried[0])
+
+
 def _install(module: Any, role: str, fused_loss: bool, unpad: bool | None, graphs: bool) -> str | None:
     """The reason, if the module is left."""
     if isinstance(module, modules.RMSNorm | modules.LayerNorm):
@@ -63,11 +71,11 @@ def _install(module: Any, role: str, fused_loss: bool, unpad: bool | None, graph
         return "something else has set this instance's forward"
     new = Patch(role, {"unpad": unpad, "graphs": graphs} if role == "backbone" else {})
     found = "fused_loss is False" if role == "head" and not fused_loss else new.found(module)
-    if role == "mlp" and not isinstance(found, str):
-        if isinstance(activation := (inner := Patch("activation", {})).found(module.act_fn), str):
+    if role in ("mlp", "glu") and not isinstance(found, str) and (name := getattr(found, "activation", "act_fn")):
+        if isinstance(activation := (inner := Patch("activation", {})).found(getattr(module, name)), str):
             found = activation
         else:
-            installing.attach(module.act_fn, inner)
+            installing.attach(getattr(module, name), inner)
     if isinstance(found, str):
         installing.uninstall(module)
         return found

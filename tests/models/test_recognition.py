@@ -26,6 +26,14 @@ def norm_with_a_constant_scale(self, x):
     return x * (x.square().mean(-1, keepdim=True) + self.variance_epsilon).rsqrt().detach() * self.weight
 
 
+def norm_of_the_third_dimension(self, x):
+    return x * (x.square().mean(2, keepdim=True) + self.variance_epsilon).rsqrt() * self.weight
+
+
+def mlp_with_rare_dropout(self, x):
+    return functional.dropout(self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)), 1e-9, self.training)
+
+
 def clamped_mlp(self, x):
     return self.down_proj(self.act_fn(self.gate_proj(x).clamp(max=1.5)) * self.up_proj(x))
 
@@ -40,9 +48,11 @@ def smoothed_loss(logits, target, *options, **others):
 
 CHANGES = {
     "an offset in the norm": (llama.LlamaRMSNorm, "forward", offset_norm, None),
-    "a centred norm": (llama.LlamaRMSNorm, "forward", centred_norm, "model.norm"),
+    "a centred norm": (llama.LlamaRMSNorm, "forward", centred_norm, "model"),
+    "a norm of the third dimension": (llama.LlamaRMSNorm, "forward", norm_of_the_third_dimension, "model.norm"),
     "another gradient": (llama.LlamaRMSNorm, "forward", norm_with_a_constant_scale, "model.norm"),
     "a clamp": (llama.LlamaMLP, "forward", clamped_mlp, "model.layers.0.mlp"),
+    "rare dropout": (llama.LlamaMLP, "forward", mlp_with_rare_dropout, "model.layers.0.mlp"),
     "a parallel layer": (llama.LlamaDecoderLayer, "forward", parallel_layer, "model.layers.0"),
     "no rope": (llama, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, k), "model.layers.0.self_attn"),
     "interleaved rope": (
@@ -203,7 +213,6 @@ def test_subclasses_and_other_activations_are_reported(device):
 @pytest.mark.parametrize(
     ("options", "left"),
     [
-        ({"final_logit_softcapping": 5.0}, ""),
         ({"use_bidirectional_attention": True}, "model"),
         ({"attention_dropout": 0.5}, "model"),
     ],
@@ -238,14 +247,11 @@ def test_patching_reads_no_weight_and_draws_no_number():
 
 def test_the_report_names_unfused_heads_and_experts():
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    text = transformers.LlamaConfig(vocab_size=40, **small)
-    llava = transformers.LlavaConfig(text_config=text, vision_config=transformers.CLIPVisionConfig(**small))
     experts = transformers.MixtralConfig(vocab_size=40, num_key_value_heads=2, **small)
     with torch.device("meta"):
         models = {
-            transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1)): {"", "lm_head"},
-            transformers.LlavaForConditionalGeneration(llava): {"", "lm_head"},
-            transformers.MixtralForCausalLM(experts): {"", "lm_head", "model.layers.0.mlp.experts"},
+            transformers.BartForCausalLM(transformers.BartConfig(decoder_layers=1)): {"", "lm_head"},
+            transformers.MixtralForCausalLM(experts): {"model.layers.0.mlp.experts"},
         }
     for model, names in models.items():
         assert names <= hybrid.patch(model).left.keys()

@@ -1,6 +1,7 @@
 """The result of a comparison, with the code and the settings that it depended on."""
 
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 import sys
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from hybrid.models.recognition.origins import is_self_contained, is_simple, is_stock
 from hybrid.runtime.messages import summary
@@ -71,11 +73,11 @@ def examine(module: Any, compare: Compare) -> Finding:
     shapes = tuple(each.shape for each in module.parameters(recurse=False))
     key = compare, kind, code, settings, configured, parts, shapes, doubt
     if (finding := _findings.get(key)) is None:
-        # A new thread has none of the caller's autocast, grad mode, default device and transforms.
-        with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            value = thread.submit(_attempt, compare, module).result()
-        if doubt and not isinstance(value, str):
+        if doubt:
             value = f"{kind.__name__} runs a custom {doubt}, which may do more than a comparison shows"
+        else:  # A new thread has none of the caller's autocast, grad mode, default device and transforms.
+            with concurrent.futures.ThreadPoolExecutor(1) as thread:
+                value = thread.submit(_attempt, compare, module).result()
         finding = Finding(value, kind, code, settings, configured)
         if len(_findings) >= _MOST_KEPT:
             _findings.clear()
@@ -88,8 +90,17 @@ def _can_vouch_for(function: Any, module: nn.Module) -> bool:
     return takes_one_input(module) and is_self_contained(function, module)
 
 
+class _WithoutDropout(TorchFunctionMode):
+    """A small rate may drop none of a comparison's few values."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.dropout and kwargs["p"] and kwargs["training"]:
+            raise NotImplementedError("it has dropout")
+        return function(*args, **(kwargs or {}))
+
+
 def _attempt(compare: Compare, module: nn.Module) -> Any:
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]), _WithoutDropout():
         torch.default_generator.manual_seed(0)
         try:
             return compare(module)
@@ -110,8 +121,11 @@ def _differs(now: Any, before: Any) -> bool:
 
 
 def _settings(owner: Any, names: set[str]) -> tuple[tuple[str, Any], ...]:
-    values = ((name, _frozen(getattr(owner, name, None))) for name in sorted(names))
-    return tuple((name, value) for name, value in values if is_simple(value))
+    values = {}
+    for name in sorted(names):
+        with contextlib.suppress(Exception):  # a config refuses to give what differs from layer to layer
+            values[name] = _frozen(getattr(owner, name, None))
+    return tuple((name, value) for name, value in values.items() if is_simple(value))
 
 
 @functools.cache

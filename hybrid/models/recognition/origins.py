@@ -59,6 +59,12 @@ def is_self_contained(function: Any, module: nn.Module) -> bool:
     return True
 
 
+def stores_on_self(method: Any) -> bool:
+    steps = _operations(inspect.unwrap(method).__code__)
+    loaded = [name[-1] if isinstance(name, tuple) and name else name for _, name in steps]  # one step may load two
+    return any(name == "self" and step[0] in _STORES for name, step in zip(loaded, steps[1:], strict=False))
+
+
 def is_simple(value: Any) -> bool:
     simple = (bool, int, float, str, type(None))
     return isinstance(value, simple) or (isinstance(value, tuple) and all(isinstance(x, simple) for x in value))

@@ -11,6 +11,7 @@ from torch.nn import functional
 from hybrid.models.recognition.findings import own_class, takes_one_input
 from hybrid.models.recognition.stand_ins import (
     alike,
+    alike_in_any_shape,
     bend,
     close,
     differs,
@@ -49,8 +50,13 @@ def compare_torch_norm(norm: Any) -> bool | str:
     return same or differs(norm)
 
 
+def epsilon_of(norm: nn.Module) -> Any:
+    names = ("variance_epsilon", "eps", "epsilon", "norm_eps")
+    return next((getattr(norm, name) for name in names if hasattr(norm, name)), None)
+
+
 def compare_norm(norm: Any) -> Norm | str:
-    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
+    eps = epsilon_of(norm)
     names = [name for name, _ in (*norm.named_parameters(), *norm.named_buffers(), *norm.named_children())]
     if names != ["weight"] or norm.weight.dim() != 1 or not isinstance(eps, float) or not takes_one_input(norm):
         return differs(norm)
@@ -58,7 +64,7 @@ def compare_norm(norm: Any) -> Norm | str:
     twin, x = stand_in(norm, weight=nn.Parameter(random(width))), of_many_sizes(width)
     for offset in (0, 1):
         ours = functional.rms_norm(x, (width,), twin.weight + offset, eps)
-        if in_both_modes(twin, lambda: alike(twin.forward(x), ours, [x, twin.weight])):  # noqa: B023
+        if in_both_modes(twin, lambda: alike_in_any_shape(twin.forward, x, ours, [twin.weight])):  # noqa: B023
             narrow = twin.bfloat16().forward(x.bfloat16()).dtype, twin.forward(x.float()).dtype
             if narrow == (torch.bfloat16, torch.float32):
                 return Norm(eps, offset, twin.float().forward(x.bfloat16()).dtype == torch.float32)

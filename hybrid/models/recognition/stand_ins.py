@@ -77,6 +77,13 @@ def alike(theirs: Tensor, ours: Tensor, inputs: Sequence[Tensor]) -> bool:
     return all(map(close, *grads))
 
 
+def alike_in_any_shape(forward: Callable[[Tensor], Tensor], x: Tensor, ours: Tensor, others: Sequence[Tensor]) -> bool:
+    """For a function of the last dimension. Code that names a dimension from the front agrees in one shape only."""
+    shapes = (x.shape[:-1], (-1,), (len(x), 1, -1))
+    pairs = ((forward(x.view(*shape, x.shape[-1])), ours.view(*shape, ours.shape[-1])) for shape in shapes)
+    return all(alike(*pair, [x, *others]) for pair in pairs)
+
+
 def in_both_modes(twin: nn.Module, holds: Callable[[], bool]) -> bool:
     for training in (True, False):
         for module in twin.modules():

@@ -18,7 +18,7 @@ from hybrid.models.single import projections
 from hybrid.ops.glus.joined import glu
 
 
-def _only_input(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
+def only_input(args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> Tensor:
     if len(args) + len(kwargs) != 1:
         raise TypeError(f"forward() takes one input, not {len(args) + len(kwargs)}")
     return args[0] if args else next(iter(kwargs.values()))
@@ -29,13 +29,12 @@ def scale_of(weight: Tensor, offset: int) -> Tensor:
     return weight.to(torch.promote_types(weight.dtype, torch.float32)) + offset if offset else weight
 
 
-def _normalize(op: Any, found: Norm, weight: Tensor, *inputs: Tensor) -> Any:
+def normalize(op: Any, x: Tensor, *arguments: Any) -> Any:
     """Autocast leaves transformers' norm alone, whatever it does to torch's."""
-    options = (weight.shape[0],), scale_of(weight, found.offset), found.eps
-    if inputs[0].is_cuda and torch.is_autocast_enabled("cuda"):
+    if x.is_cuda and torch.is_autocast_enabled("cuda"):
         with torch.autocast("cuda", enabled=False):
-            return op(*inputs, *options)
-    return op(*inputs, *options)
+            return op(x, *arguments)
+    return op(x, *arguments)
 
 
 def _widened(normed: Tensor, found: Norm, weight: Tensor) -> Tensor:
@@ -44,10 +43,10 @@ def _widened(normed: Tensor, found: Norm, weight: Tensor) -> Tensor:
 
 
 def norm_forward(found: Norm, norm: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    x, weight = _only_input(args, kwargs), norm.weight
+    x, weight = only_input(args, kwargs), norm.weight
     if x.shape[-1] != weight.shape[0]:  # the class's forward broadcasts, or raises
         return type(norm).forward(norm, x)
-    return _widened(_normalize(ops.rms_norm, found, weight, x), found, weight)
+    return _widened(normalize(ops.rms_norm, x, (weight.shape[0],), weight, found.eps, found.offset), found, weight)
 
 
 def add_and_normalize(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,12 +55,13 @@ def add_and_normalize(norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, T
     if found is None:
         total = residual + x
         return norm(total), total
-    normed, total = _normalize(ops.add_rms_norm, found, norm.weight, x, residual)
+    scale = scale_of(norm.weight, found.offset)
+    normed, total = normalize(ops.add_rms_norm, x, residual, (scale.shape[0],), scale, found.eps)
     return _widened(normed, found, norm.weight), total
 
 
 def mlp_forward(found: bool, mlp: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-    x, activation = _only_input(args, kwargs), found_as("activation", mlp.act_fn)
+    x, activation = only_input(args, kwargs), found_as("activation", mlp.act_fn)
     if activation is None:
         return type(mlp).forward(mlp, x)
     gate, up = projections.project(x, [mlp.gate_proj, mlp.up_proj])

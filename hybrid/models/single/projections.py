@@ -11,7 +11,7 @@ from hybrid.core import choice
 from hybrid.models.installing import is_plain_linear
 from hybrid.runtime import private
 
-Glu = Callable[[Tensor, Tensor], Tensor]
+Glu = Callable[[Tensor, Any], Tensor]
 
 
 def _can_fuse(x: Tensor, linears: Sequence[nn.Module]) -> bool:
@@ -31,7 +31,7 @@ def project(x: Tensor, linears: Sequence[Any]) -> list[Tensor]:
     return [output.unflatten(0, x.shape[:-1]) for output in outputs]
 
 
-def project_glu(glu: Glu, gate: Tensor, up: Tensor, linear: Any) -> Tensor:
+def project_glu(glu: Glu, gate: Tensor, up: Tensor | None, linear: Any) -> Tensor:
     """`linear(glu(gate, up))`, without keeping the product: the GLU keeps gate and up, which give it again."""
     product = glu(gate, up)
     # A frozen weight needs no product. A checkpoint keeps none, and ends its recomputation before torch's own linear.
@@ -75,7 +75,7 @@ class _SharedInput(torch.autograd.Function):
 class _RecomputedInput(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, product: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor, up: Tensor, glu: Glu, chosen: str
+        ctx: Any, product: Tensor, weight: Tensor, bias: Tensor | None, gate: Tensor, up: Any, glu: Glu, chosen: str
     ) -> Tensor:
         ctx.save_for_backward(weight, gate, up)
         ctx.glu, ctx.chosen = glu, chosen

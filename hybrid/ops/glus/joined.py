@@ -11,7 +11,7 @@ from hybrid.core.samples import Make
 from hybrid.ops.glus.declarations import geglu, glu_backward, swiglu
 
 
-def glu(gate: Tensor, up: Tensor, activation: str) -> Tensor:
+def glu(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
     return swiglu(gate, up) if activation == "silu" else geglu(gate, up, activation)
 
 
