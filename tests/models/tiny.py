@@ -16,12 +16,36 @@ FAMILIES = {
     "Qwen3": {"head_dim": 16},
     "Gemma3": {"head_dim": 16, "sliding_window": 4, "query_pre_attn_scalar": 24},
 }
+_SLIDING = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+# Each has something that those above lack. The tests of all that is the same in every family leave them out.
+MORE_FAMILIES = {
+    "Ministral": {"head_dim": 16, **_SLIDING},
+    "Gemma": {"head_dim": 16},
+    "Gemma2": {"head_dim": 16, "query_pre_attn_scalar": 6, "attn_logit_softcapping": 0.7, **_SLIDING},
+    "Phi3": {"partial_rotary_factor": 0.75, "sliding_window": 6},
+    "Olmo2": {},
+    "Olmo3": {"attention_bias": True, **_SLIDING},
+    "Granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.22,
+        "attention_multiplier": 0.4,
+        "logits_scaling": 2.0,
+    },
+    "Glm4": {"head_dim": 16},
+    "SmolLM3": {"no_rope_layers": [1, 0]},
+}
 VOCABULARY = 67
 
 
 def build(device, family="Llama", **options):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2}
-    options = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, **sizes, **FAMILIES[family], **options}
+    own = FAMILIES.get(family) or {
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        **MORE_FAMILIES.get(family, {}),
+    }
+    options = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, **sizes, **own, **options}
     if family == "Gemma3":
         options["layer_types"] = ["sliding_attention", "full_attention"][: options["num_hidden_layers"]]
     kind = getattr(transformers, family + "ForCausalLM")

@@ -19,10 +19,10 @@ def layout(lengths, window, holes):
     return torch.from_numpy(spans_of(sample, place, visible, window)), torch.from_numpy(mask)
 
 
-def ours(q, k, v, grad, spans):
+def ours(q, k, v, grad, spans, softcap=None):
     with hybrid.use("triton"):
-        out, totals = flat_attention(q, k, v, spans, 0.2)
-        return out, *flat_attention_backward(q, k, v, spans, out, totals, grad, 0.2)
+        out, totals = flat_attention(q, k, v, spans, 0.2, softcap)
+        return out, *flat_attention_backward(q, k, v, spans, out, totals, grad, 0.2, softcap)
 
 
 def by_torch(q, k, v, grad, mask):
@@ -54,6 +54,26 @@ def test_samples_windows_and_holes(device, lengths, window, holes, dim):
     torch.testing.assert_close(reference(*wide), exact := by_torch(*wide, mask))
     for triple in list(zip(ours(*tensors, spans), reference(*tensors), exact, strict=True))[:: 3 if window == 1 else 1]:
         assert_accurate(*triple)  # with one key, the gradients by q and k are exactly zero
+
+
+@pytest.mark.parametrize(
+    ("dim", "softcap"), [(64, 2.0), *(pytest.param(dim, 50.0, marks=pytest.mark.gpu) for dim in (128, 256))]
+)
+def test_a_soft_cap(device, dim, softcap):
+    spans, mask = (each.to(device) for each in layout([200, 56], None, 0))
+    *tensors, grad = inputs(device, 256, dim, torch.bfloat16)
+    tensors[0] *= softcap / 2
+
+    def by_autograd(dtype):
+        leaves = [each.to(dtype, copy=True).requires_grad_() for each in tensors]
+        q, k, v = (each.transpose(0, 1) for each in leaves)
+        scores = (q @ k.mT * 0.2 / softcap).tanh() * softcap
+        out = (scores.masked_fill(~mask, -torch.inf).softmax(-1) @ v).transpose(0, 1)
+        return out.detach(), *torch.autograd.grad(out, leaves, grad.to(dtype))
+
+    found = ours(*tensors, grad, spans, softcap), by_autograd(torch.bfloat16), by_autograd(torch.float64)
+    for triple in zip(*found, strict=True):
+        assert_accurate(*triple)
 
 
 @pytest.mark.parametrize("special", [float("nan"), float("inf")])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hybrid.models.flat import obstacles, tokens
-from hybrid.models.flat.describing import Stack, Step, Unfit
+from hybrid.models.flat.describing import Angles, Stack, Step, Unfit
 from hybrid.models.flat.graphs import Graphs
 from hybrid.models.flat.node import run_layer
 from hybrid.models.flat.passes import Batch
@@ -114,10 +114,8 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     x, positions = inputs["inputs_embeds"], inputs.get("position_ids")
     dtype = _product_dtype(stack, x)
     positions = torch.arange(x.shape[1], device=x.device)[None] if positions is None else positions
-    angles = [backbone.rotary_emb(x, positions, *rope) for rope in stack.ropes]
-    head_dim = stack.head_dim
-    if any(each.requires_grad or each.shape[1:] != (x.shape[1], head_dim) for pair in angles for each in pair):
-        raise Unfit("its rope is learned, or turns only a part of each head")
+    x = x if found.multiplier == 1 else x * found.multiplier
+    angles = [_angles(backbone, each, x, positions) for each in stack.ropes]
     seed = torch.randint(2**62, (), device=x.device) if stack.drops else None
 
     graphs = runner.graphs
@@ -134,6 +132,14 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     cache = _deferred_cache(runner, stack, found, backbone, inputs) if cached else None
     out = found.output(last_hidden_state=hidden, **{found.cache: cache})
     return out.to_tuple() if inputs.get("return_dict", backbone.config.return_dict) is False else out
+
+
+def _angles(backbone: Any, source: Angles, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """From the model's own module and the batch as it was given, so a rope that depends on the length is the same."""
+    cos, sin = backbone.rotary_emb(x, positions, *source.arguments)
+    if cos.requires_grad or sin.requires_grad or cos.shape != sin.shape or not source.fit(cos, x.shape[1]):
+        raise Unfit("its rope is learned, or does not fit its heads")
+    return source.rope.for_each_column(cos), source.rope.for_each_column(sin)
 
 
 def _product_dtype(stack: Stack, x: Tensor) -> torch.dtype:
@@ -175,10 +181,19 @@ def _positions(
         computed = everything
     else:
         computed = visible | read() if read else visible if runner.unpad else everything
-    # What a masked position holds is an accident of the attention function. Ours is sdpa's.
-    if attention != "sdpa" and (computed & ~visible).any():
+    # What a masked position holds is an accident of the attention function. Ours is sdpa's, and so is eager
+    # attention's wherever the position sees a key.
+    if attention != "sdpa" and (computed & (_blind(runner, visible) if attention == "eager" else ~visible)).any():
         raise Unfit(f"padded positions are read, with {attention} attention")
     return starts, visible, computed
+
+
+def _blind(runner: Runner, visible: np.ndarray) -> np.ndarray:
+    """The positions that see no key in some layer."""
+    assert runner.stack is not None
+    place = np.arange(visible.shape[1])
+    latest = np.maximum.accumulate(np.where(visible, place, -len(place)), 1)
+    return place - latest >= min(len(place), *(window or len(place) for window in runner.stack.windows))
 
 
 def _run(stack: Stack, graphs: Graphs | None, backbone: Any, batch: Batch, flat: Tokens, x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Reads a backbone's modules into Layers, or says which module keeps it from the flat stack."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -8,13 +9,16 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hybrid.models.flat.adapters import Adapted, Adapter, packing_of
-from hybrid.models.flat.layer import QKV, Group, Layer, Scale
+from hybrid.models.flat.layer import Group, Layer, Scale
 from hybrid.models.flat.snapshot import Snapshot, facts_of
 from hybrid.models.installing import has_own_forward, hooks_of
 from hybrid.models.recognition import parts
-from hybrid.models.recognition.attention import NORMS, PROJECTIONS, compare_attention
-from hybrid.models.recognition.decoder import Backbone, compare_layer
+from hybrid.models.recognition.attention import FUSED, NORMS, PROJECTIONS, Attention, Rope, describe_attention
+from hybrid.models.recognition.decoder import Backbone, describe_layer
 from hybrid.models.recognition.findings import Compare, examine, own_class
+from hybrid.models.recognition.glus import compare_glu
+from hybrid.models.recognition.origins import is_stock
+from hybrid.models.recognition.scores import compare_eager, compare_sdpa
 from hybrid.models.single.sharded import has_only_fsdp_hooks, has_plain_shards
 from hybrid.runtime.tensors import PLAIN_TENSORS
 
@@ -35,18 +39,32 @@ class Step(NamedTuple):
     checkpoint: Any  # a function of the user's own that must wrap the layer
 
 
+class Angles(NamedTuple):
+    """How some layers come by their cos and sin."""
+
+    arguments: tuple[Any, ...]  # of rotary_emb, after the positions
+    rope: Rope
+    head_dim: int
+    partial: bool
+
+    def fit(self, angles: Tensor, length: int) -> bool:
+        width = angles.shape[-1]
+        narrower = self.partial and 0 < width < self.head_dim and width % 2 == 0
+        return angles.shape[1:] == (length, width) and (width == self.head_dim or narrower)
+
+
 class Stack:
     """The layers as they stood when it was made. `obstacle` says why there are none."""
 
     def __init__(self, backbone: Any, found: Backbone) -> None:
         self.found, self.obstacle, self.steps = found, None, list[Step]()
-        self.windows, self.ropes = list(dict.fromkeys(found.windows)), list(dict.fromkeys(found.ropes))
+        self.windows, self.ropes = list(dict.fromkeys(found.windows)), list[Angles]()
         self.parts = backbone.layers, backbone.norm
         self.code: list[Any] = []
         try:
             self._check_norm(backbone.norm)
-            if len(backbone.layers) < len(found.windows) or not found.windows:
-                raise Unfit("it has fewer layers than its config")
+            if len(backbone.layers) != len(found.windows) or not found.windows:
+                raise Unfit("it has another number of layers than its config")
             self.steps = [_Reader(self, index).step() for index in range(len(found.windows))]
             if len({tensor.device for step in self.steps for tensor in step.tensors}) > 1:
                 raise Unfit("its layers are on several devices")
@@ -80,10 +98,9 @@ class Stack:
             return [(each.device, each.dtype) for each in self.watched]
         return facts_of(self.tensors), self.tensors[0].device
 
-    @property
-    def head_dim(self) -> int:
-        layer = self.steps[0].layer
-        return layer.groups[QKV].widths[1] // layer.key_heads
+    @functools.cached_property
+    def widest_head(self) -> int:
+        return max(step.layer.head_dim for step in self.steps)
 
     @functools.cached_property
     def drops(self) -> bool:
@@ -126,9 +143,7 @@ class _Reader:
         sources.append((module, name))
         return len(sources) - 1
 
-    def norm(self, owner: nn.Module, name: str | None) -> Any:
-        if name is None:
-            return None
+    def norm(self, owner: nn.Module, name: str) -> Scale:
         found = self.found(module := getattr(owner, name), parts.compare_norm)
         return Scale(self.place(module, "weight", self.sources), found.eps, found.offset)
 
@@ -150,8 +165,7 @@ class _Reader:
                 self.linear(module.lora_B[name]),
                 module.lora_dropout[name],
             )
-            usual = type(dropout) in (nn.Identity, nn.Dropout) and has_own_forward(dropout) and not hooks_of(dropout)
-            p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            usual, p = _is_plain_dropout(dropout), _rate_of(dropout)
             if name in module.lora_variant or a.bias is not None or b.bias is not None or not usual or p >= 1:
                 raise self.unfit(module, "has another adapter than plain LoRA")
             for matrix in (a, b):
@@ -172,46 +186,105 @@ class _Reader:
         self.adapted.append(Adapted(inputs, widths, tuple(adapters)))
         return Group(weights, biases, widths, inputs)
 
-    def attention(self, module: Any, window: int | None) -> tuple[Any, float]:
-        """The norms of q and k, and the scale of the scores."""
-        found = self.found(module, compare_attention)
-        options = {name: value for name, value in found.options if value is not None}
-        scale, own_window = options.pop("scaling", module.head_dim**-0.5), options.pop("sliding_window", window)
-        if options or own_window != window or not module.is_causal or module.head_dim % 2:
+    def scores(self, module: Any, found: Attention) -> tuple[float, float | None]:
+        """Their scale and their cap, as the attention function that the config names would apply them."""
+        name, window = module.config._attn_implementation or "eager", self.stack.found.windows[self.index]
+        options = {key: value for key, value in found.options if value is not None}
+        scale, cap = options.pop("scaling", module.head_dim**-0.5), options.pop("softcap", None)
+        own_window = options.pop("sliding_window", None if "flash" in name else window)  # flash reads no mask
+        if options or own_window != window or not getattr(module, "is_causal", True):
             raise self.unfit(module, f"needs attention with {', '.join(options) or 'another mask'}")
         if found.dropout and module.training:
             raise self.unfit(module, "has attention dropout")
-        norms = tuple(self.norm(module, name) for name in NORMS) if found.normed else None
-        if norms and norms[0].eps != norms[1].eps:
+        if scale <= 0 or (cap is not None and not 0 < cap < math.inf):
+            raise self.unfit(module, "has a scale or a soft cap that is not a positive number")
+        if name == "eager" or (name == "sdpa" and cap):
+            cap = cap if self.found(module, compare_eager if name == "eager" else compare_sdpa).capped else None
+        return scale, cap
+
+    def attention(self, module: Any) -> tuple[Group, Group, dict[str, Any]]:
+        """Its linears, and its fields of the Layer."""
+        found, dim = self.found(module, describe_attention), module.head_dim
+        scale, softcap = self.scores(module, found)
+        norms = tuple(self.norm(module, name) for name in NORMS) if found.norms else None
+        qkv, out = self.group(module, *(FUSED if found.fused else PROJECTIONS)), self.group(module, "o_proj")
+        widths = [heads * dim for heads in found.fused] if found.fused else qkv.widths[:2]
+        if dim % 2 or widths[1] % dim or widths[0] % widths[1] or sum(qkv.widths) != widths[0] + 2 * widths[1]:
+            raise self.unfit(module, "has heads of an odd size, or of several sizes")
+        whole = found.norms == "projection"
+        if norms and [len(getattr(module, name).weight) for name in NORMS] != (list(widths) if whole else [dim, dim]):
+            raise self.unfit(module, "has norms whose weights broadcast")
+        if norms and not whole and norms[0].eps != norms[1].eps:
             raise self.unfit(module, "has norms with two epsilons")
-        return norms, scale
+        angles = found.rope and Angles(self.stack.found.ropes[self.index], found.rope, dim, found.partial)
+        if angles and angles not in self.stack.ropes:
+            self.stack.ropes.append(angles)
+        heads = {"head_norms": None if whole else norms, "whole_norms": norms if whole else None, "head_dim": dim}
+        rope = {
+            "rope": angles and self.stack.ropes.index(angles),
+            "interleaved": bool(angles and angles.rope.interleaved),
+        }
+        return qkv, out, {**heads, **rope, "key_heads": widths[1] // dim, "scale": scale, "softcap": softcap}
+
+    def mlp(self, module: Any) -> tuple[Group, Group, str]:
+        """Its linears and its activation."""
+        found = self.found(module, compare_glu)
+        if not found.gate_first:
+            raise self.unfit(module, "has its gate in the second half of its projection")
+        name = found.function or self.found(getattr(module, found.activation), parts.compare_activation).name
+        return self.group(module, *found.inputs), self.group(module, found.down), name
+
+    def only_norm(self, *names: str | None) -> Scale | None:
+        """Of these children of the layer, which run one after the other. The rest must do nothing."""
+        norms = []
+        for name in filter(None, names):
+            if not _is_plain_dropout(child := getattr(self.module, name)):
+                norms.append(self.norm(self.module, name))
+            elif _rate_of(child):
+                raise self.unfit(child, "applies dropout")
+        if len(norms) > 1:
+            raise self.unfit(self.module, "has two norms in a row")
+        return norms[0] if norms else None
 
     def step(self) -> Step:
         module, stack = self.module, self.stack
-        wiring, attention, mlp = self.found(module, compare_layer), module.self_attn, module.mlp
-        window, rope = stack.found.windows[self.index], stack.found.ropes[self.index]
-        self.found(mlp, parts.compare_mlp)
-        head_norms, scale = self.attention(attention, window)
-        qkv, out = self.group(attention, *PROJECTIONS), self.group(attention, "o_proj")
-        groups = qkv, out, self.group(mlp, "gate_proj", "up_proj"), self.group(mlp, "down_proj")
-        norms = {role: self.norm(module, name) for role, name in wiring._asdict().items()}
+        wiring = self.found(module, describe_layer)
+        qkv, out, attention = self.attention(module.self_attn)
+        gate_up, down, activation = self.mlp(module.mlp)
+        before = [self.only_norm(each.before) for each in (wiring.attention, wiring.mlp)]
+        after = [self.only_norm(*each.after) for each in (wiring.attention, wiring.mlp)]
         sources = self.sources + self.matrices
         tensors = [getattr(owner, name) for owner, name in sources]
         checkpointed = getattr(module, "gradient_checkpointing", False) and module.training
         wrapper = module._gradient_checkpointing_func if checkpointed else None
         ordinary = getattr(wrapper, "func", None) is checkpoint and _CHECKPOINT_OPTIONS.issuperset(wrapper.keywords)  # type: ignore[union-attr]
         layer = Layer(
-            groups=groups,
-            **norms,
-            head_norms=head_norms,
-            key_heads=qkv.widths[1] // attention.head_dim,
-            scale=scale,
-            activation=self.found(mlp.act_fn, parts.compare_activation).name,
-            window=stack.windows.index(window),
-            rope=stack.ropes.index(rope),
+            groups=(qkv, out, gate_up, down),
+            before_attention=before[0],
+            after_attention=after[0],
+            before_mlp=before[1],
+            after_mlp=after[1],
+            **attention,
+            multiplier=wiring.multiplier,
+            activation=activation,
+            window=stack.windows.index(stack.found.windows[self.index]),
             adapters=packing_of(tuple(self.adapted), tensors[0].device) if self.matrices else None,
             first_adapter=len(self.sources),
             salt=self.index,
             recomputes=ordinary,
         )
         return Step(layer, module, sources, tensors, self.sharded, None if ordinary else wrapper)
+
+
+def _is_plain_dropout(module: nn.Module) -> bool:
+    kind = type(module)
+    return (
+        kind in (nn.Identity, nn.Dropout)
+        and is_stock(kind.forward)
+        and has_own_forward(module)
+        and not hooks_of(module)
+    )
+
+
+def _rate_of(dropout: nn.Module) -> float:
+    return getattr(dropout, "p", 0.0) if dropout.training else 0.0

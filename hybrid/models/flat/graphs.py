@@ -66,7 +66,7 @@ def _elements_a_token(layers: Sequence[Layer], training: bool) -> int:
     kept = 0
     for layer, width in zip(layers, widths, strict=True):
         qkv, _, _, down = layer.groups
-        extra = sum(qkv.widths) * bool(layer.head_norms) + 2 * qkv.inputs * bool(layer.after_mlp)
+        extra = sum(qkv.widths) * bool(layer.head_norms or layer.whole_norms) + 2 * qkv.inputs * bool(layer.after_mlp)
         kept += qkv.inputs if layer.recomputes else width - down.inputs + extra
     return (kept + max(widths) if training else 0) + max(widths)
 
@@ -250,7 +250,7 @@ class Graphs:
                 return "its layers have a checkpoint function of its own"
         request = choices.request(choices.current(), flat_attention.name)
         declined = (request and request.backend != "triton") or not _has_triton()
-        if dtype == torch.float64 or stack.head_dim > WIDEST_HEAD or declined:
+        if dtype == torch.float64 or stack.widest_head > WIDEST_HEAD or declined:
             return "its attention has no kernel here"
         return None if stack.owns_tensors else "its weights are not the modules' own parameters"
 

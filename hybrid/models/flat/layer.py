@@ -23,27 +23,35 @@ class Group(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """x += after(o(attention(rope(norm(qkv(before(x))))))), and then x += after(down(glu(gate_up(before(x)))))."""
+    """x += after(o(attention(rope(norm(qkv(before(x))))))), and then x += after(down(glu(gate_up(before(x))))).
+
+    Any of the norms may be absent, and each branch is multiplied by `multiplier` before it is added.
+    """
 
     groups: tuple[Group, Group, Group, Group]  # see QKV and the others
-    before_attention: Scale
+    before_attention: Scale | None
     after_attention: Scale | None
-    before_mlp: Scale
+    before_mlp: Scale | None
     after_mlp: Scale | None
-    head_norms: tuple[Scale, Scale] | None  # of q and of k
+    head_norms: tuple[Scale, Scale] | None  # of each head of q and of k
+    whole_norms: tuple[Scale, Scale] | None  # of all of q and all of k
+    head_dim: int
     key_heads: int
     scale: float
+    softcap: float | None  # of the scaled scores
+    multiplier: float
     activation: str
     window: int  # which of the batch's spans it uses
-    rope: int  # which of the batch's angles
+    rope: int | None  # which of the batch's angles
+    interleaved: bool  # its rope pairs neighbours
     adapters: Packing | None
     first_adapter: int  # the adapters' matrices end the list, from here on
     salt: int  # of its dropout masks
     recomputes: bool  # it keeps only its input for the backward pass
 
     def norms(self) -> list[Scale]:
-        every = self.before_attention, self.after_attention, self.before_mlp, self.after_mlp, *(self.head_norms or ())
-        return [norm for norm in every if norm]
+        every = self.before_attention, self.after_attention, self.before_mlp, self.after_mlp
+        return [norm for norm in (*every, *(self.head_norms or self.whole_norms or ())) if norm]
 
 
 QKV, OUT, GATE_UP, DOWN = range(4)

@@ -41,7 +41,7 @@ class Tape(NamedTuple):
     stream: Tensor
     packed: Any = None
     attention_input: Any = None
-    qkv: Any = None  # only for the heads' norms
+    qkv: Any = None  # only for the norms of q and k
     q: Any = None
     k: Any = None
     v: Any = None
@@ -91,8 +91,16 @@ class Pass:
     def _norm(self, norm: Scale | None, x: Tensor) -> Tensor:
         return ops.rms_norm(x, x.shape[1:], self._scale(norm), norm.eps) if norm else x
 
-    def _add_and_norm(self, norm: Scale, stream: Tensor, branch: Optional) -> tuple[Tensor, Tensor]:
-        if branch is None:
+    def _angles(self) -> tuple[Optional, Optional]:
+        return (None, None) if self.layer.rope is None else self.batch.angles[self.layer.rope]
+
+    def _split(self, qkv: Tensor) -> Sequence[Tensor]:
+        width = self.layer.key_heads * self.layer.head_dim
+        return qkv.split_with_sizes([qkv.shape[1] - 2 * width, width, width], 1)
+
+    def _add_and_norm(self, norm: Scale | None, stream: Tensor, branch: Optional) -> tuple[Tensor, Tensor]:
+        if branch is None or norm is None:
+            stream = stream if branch is None else stream + branch
             return cast(self._norm(norm, stream), self.batch.dtype), stream
         normed, stream = ops.add_rms_norm(branch, stream, stream.shape[1:], self._scale(norm), norm.eps)
         return cast(normed, self.batch.dtype), stream
@@ -106,15 +114,14 @@ class Forward(Pass):
         layer, linears, batch = self.layer, self.linears, self.batch
         x, stream = self._add_and_norm(layer.before_attention, stream, pending)
         qkv, narrow_qkv = linears[QKV].forward(x)
-        q_scale, k_scale, eps = self._head_norms()
-        q, k, v = rope_heads(qkv, *batch.angles[layer.rope], q_scale, k_scale, layer.key_heads, eps)
-        attention: tuple[Any, ...] = x, qkv if layer.head_norms else None, q, k, v
+        q, k, v = self._heads(qkv)
+        attention: tuple[Any, ...] = x, qkv if layer.head_norms or layer.whole_norms else None, q, k, v
         del qkv
-        attended, totals = flat_attention(q, k, v, batch.spans[layer.window], layer.scale)
+        attended, totals = flat_attention(q, k, v, batch.spans[layer.window], layer.scale, layer.softcap)
         branch, narrow_out = linears[OUT].forward(attended.flatten(1))
         attention += attended, totals, branch if layer.after_attention else None
 
-        x, middle = self._add_and_norm(layer.before_mlp, stream, self._norm(layer.after_attention, branch))
+        x, middle = self._add_and_norm(layer.before_mlp, stream, self._ending(layer.after_attention, branch))
         gate_up, narrow_gate_up = linears[GATE_UP].forward(x)
         output = narrow_down = None
         if with_output or layer.after_mlp or linears[DOWN].adapters:
@@ -122,7 +129,19 @@ class Forward(Pass):
             output, narrow_down = linears[DOWN].forward(glu(gate, up, layer.activation))
         mlp = middle, x, gate_up, output if layer.after_mlp else None
         tape = Tape(stream, self.packed, *attention, *mlp, narrow_qkv, narrow_out, narrow_gate_up, narrow_down)  # type: ignore[call-arg]
-        return middle, self._norm(layer.after_mlp, output) if with_output and output is not None else None, tape
+        return middle, self._ending(layer.after_mlp, output) if with_output and output is not None else None, tape
+
+    def _heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        layer, (q_scale, k_scale, eps) = self.layer, self._head_norms()
+        if layer.whole_norms:
+            *parts, v = self._split(qkv)
+            qkv = torch.cat([*map(self._norm, layer.whole_norms, parts), v], 1)
+        cos, sin = self._angles()
+        return rope_heads(qkv, cos, sin, q_scale, k_scale, layer.key_heads, eps, layer.head_dim, layer.interleaved)
+
+    def _ending(self, norm: Scale | None, branch: Tensor) -> Tensor:
+        branch, multiplier = self._norm(norm, branch), self.layer.multiplier
+        return branch if multiplier == 1 else branch * multiplier
 
 
 class Backward(Pass):
@@ -139,7 +158,7 @@ class Backward(Pass):
     def run(self, by_middle: Tensor, by_output: Tensor) -> tuple[Tensor, list[Optional]]:
         """From the gradients by the forward pass's two results: that by its summed input, and those by the tensors."""
         layer, tape, batch = self.layer, self.tape, self.batch
-        grad = cast(self._through_norm(layer.after_mlp, by_output, tape.mlp_output), batch.dtype)
+        grad = self._through_ending(layer.after_mlp, by_output, tape.mlp_output)
         by_product, by_narrow = self.linears[DOWN].by_input(grad)
         by_gate_up, product = joined_glu_backward(tape.gate_up, by_product, layer.activation)
         del by_product
@@ -149,10 +168,10 @@ class Backward(Pass):
         del by_gate_up
         by_middle = self._through_norm(layer.before_mlp, grad, tape.middle, by_middle)
 
-        grad = cast(self._through_norm(layer.after_attention, by_middle, tape.attention_output), batch.dtype)
+        grad = self._through_ending(layer.after_attention, by_middle, tape.attention_output)
         grad = self._through_linears(OUT, grad, tape.attended.flatten(1), tape.narrow_out).view(tape.attended.shape)
         attention = tape.q, tape.k, tape.v, batch.spans[layer.window], tape.attended, tape.totals
-        grad = self._through_rope(flat_attention_backward(*attention, grad, layer.scale))
+        grad = self._through_rope(flat_attention_backward(*attention, grad, layer.scale, layer.softcap))
         grad = self._through_linears(QKV, grad, tape.attention_input, tape.narrow_qkv)
         by_stream = self._through_norm(layer.before_attention, grad, tape.stream, by_middle)
 
@@ -161,9 +180,13 @@ class Backward(Pass):
             self.found[first:] = layer.adapters.unpack(self.by_packed, self.tensors[first:])
         return by_stream, [grad if wanted else None for grad, wanted in zip(self.found, self.needed, strict=True)]
 
+    def _through_ending(self, norm: Scale | None, grad: Tensor, branch: Tensor) -> Tensor:
+        grad = grad if self.layer.multiplier == 1 else grad * self.layer.multiplier
+        return cast(self._through_norm(norm, grad, branch) if norm else grad, self.batch.dtype)
+
     def _through_norm(self, norm: Scale | None, grad: Tensor, x: Tensor, extra: Optional = None) -> Tensor:
         if norm is None:
-            return grad
+            return grad if extra is None else extra + grad
         dtype = self.tensors[norm.weight].dtype if self.needed[norm.weight] else None
         found = norm_backward(grad, x, self._scale(norm), extra, 1, norm.eps, False, dtype, None)
         if dtype:
@@ -171,9 +194,12 @@ class Backward(Pass):
         return found
 
     def _through_rope(self, grads: tuple[Tensor, Tensor, Tensor]) -> Tensor:
-        norms, angles = self.layer.head_norms or (), self.batch.angles[self.layer.rope]
-        wanted = any([self.needed[norm.weight] for norm in norms])
-        found = rope_heads_backward(*grads, self.tape.qkv, *angles, *self._head_norms(), wanted)
+        layer, norms = self.layer, self.layer.head_norms or ()
+        wanted, qkv = any([self.needed[norm.weight] for norm in norms]), self.tape.qkv if norms else None
+        found = rope_heads_backward(*grads, qkv, *self._angles(), *self._head_norms(), wanted, layer.interleaved)
+        if layer.whole_norms:
+            for norm, part, x in zip(layer.whole_norms, self._split(found), self._split(self.tape.qkv), strict=False):
+                part.copy_(self._through_norm(norm, part, x))
         if wanted:
             found, *by_weights = found
             for norm, grad in zip(norms, by_weights, strict=True):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hybrid import ops
 from hybrid.models.installing import found_as
 from hybrid.models.recognition.attention import PROJECTIONS, Attention
-from hybrid.models.recognition.decoder import Wiring
+from hybrid.models.recognition.decoder import Branch, Wiring
 from hybrid.models.recognition.parts import Norm
 from hybrid.models.single import projections
 from hybrid.ops.glus.joined import glu
@@ -74,7 +74,7 @@ def _heads(found: Attention, x: Tensor, dim: int, norm: nn.Module | None) -> Ten
     x = x.unflatten(-1, (-1, dim))
     if norm is None:
         return x.transpose(1, 2)
-    return norm(x.transpose(1, 2)) if found.norms_see_heads_first else norm(x).transpose(1, 2)
+    return norm(x.transpose(1, 2)) if found.norms == "heads first" else norm(x).transpose(1, 2)
 
 
 def attention_forward(found: Attention, attention: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,8 +84,8 @@ def attention_forward(found: Attention, attention: Any, *args: Any, **kwargs: An
     if not well_formed or x is None or angles is None or options.get("past_key_values") is not None:
         return type(attention).forward(attention, *args, **kwargs)
     q, k, v = projections.project(x, [getattr(attention, name) for name in PROJECTIONS])
-    q = _heads(found, q, attention.head_dim, attention.q_norm if found.normed else None)
-    k = _heads(found, k, attention.head_dim, attention.k_norm if found.normed else None)
+    q = _heads(found, q, attention.head_dim, attention.q_norm if found.norms else None)
+    k = _heads(found, k, attention.head_dim, attention.k_norm if found.norms else None)
     (q, k), v = ops.rope(q, k, *angles), _heads(found, v, attention.head_dim, None)
     if cache is not None:
         k, v = cache.update(k, v, attention.layer_idx, **({"kwargs": options} if found.cache_takes_kwargs else {}))
@@ -95,13 +95,18 @@ def attention_forward(found: Attention, attention: Any, *args: Any, **kwargs: An
     return attention.o_proj(out.reshape(*x.shape[:-1], -1).contiguous()), weights
 
 
+def _ending(branch: Branch, multiplier: float, layer: Any, x: Tensor) -> Tensor:
+    for name in branch.after:
+        x = getattr(layer, name)(x)
+    return x if multiplier == 1 else x * multiplier
+
+
 def _layer(wiring: Wiring, layer: Any, options: dict[str, Any], x: Tensor) -> Tensor:
-    branch = layer.self_attn(hidden_states=getattr(layer, wiring.before_attention)(x), **options)[0]
-    if wiring.after_attention:
-        branch = getattr(layer, wiring.after_attention)(branch)
-    branch, x = add_and_normalize(getattr(layer, wiring.before_mlp), branch, x)
-    branch = layer.mlp(branch)
-    return x + (getattr(layer, wiring.after_mlp)(branch) if wiring.after_mlp else branch)
+    attention, mlp, multiplier = wiring
+    branch = getattr(layer, attention.before)(x) if attention.before else x
+    branch = _ending(attention, multiplier, layer, layer.self_attn(hidden_states=branch, **options)[0])
+    branch, x = add_and_normalize(getattr(layer, mlp.before or ""), branch, x)
+    return x + _ending(mlp, multiplier, layer, layer.mlp(branch))
 
 
 def is_checkpointed(layer: Any) -> bool:

@@ -44,7 +44,13 @@ def _rounded(weights: Tensor, like: Tensor) -> Tensor:
     return weights.to(like.dtype).to(weights.dtype)
 
 
-def _flat_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
+    return scores if softcap is None else (scores / softcap).tanh() * softcap
+
+
+def _flat_attention(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: float | None = None
+) -> tuple[Tensor, Tensor]:
     """The output, and each query's logsumexp as [heads, tokens]. A query that sees no key gives zeros in both."""
     _check(q, k, v, spans)
     qs, ks, vs = (_by_group(each, k.shape[1]) for each in (q, k, v))
@@ -52,7 +58,8 @@ def _flat_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys, hidden in _blocks(spans):
             blind = hidden.all(-1, keepdim=True)
-            scores = (qs[:, :, queries] @ ks[:, :, keys].mT * scale).masked_fill(hidden & ~blind, -torch.inf)
+            scores = capped(qs[:, :, queries] @ ks[:, :, keys].mT * scale, softcap)
+            scores = scores.masked_fill(hidden & ~blind, -torch.inf)
             peak = scores.detach().amax(-1, keepdim=True)
             total = (weights := (scores - peak).exp()).sum(-1, keepdim=True)
             totals.append((peak + total.log()).masked_fill(blind, 0))
@@ -61,17 +68,19 @@ def _flat_attention(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float
 
 
 def _flat_attention_backward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, scale: float,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     """The gradients by q, k and v, from what flat_attention returned and the gradient of its output."""
     qs, ks, vs, outs, grads = (_by_group(each, k.shape[1]) for each in (q, k, v, out, grad))
     totals, shifts = totals.unflatten(0, qs.shape[:2])[..., None], (outs * grads).sum(-1, keepdim=True)
     for_q, for_k, for_v = map(torch.zeros_like, (qs, ks, vs))
     with torch.autocast(q.device.type, enabled=False):
         for queries, keys, hidden in _blocks(spans):
-            scores = qs[:, :, queries] @ ks[:, :, keys].mT * scale - totals[:, :, queries]
-            weights = scores.masked_fill(hidden, -torch.inf).exp()
-            slopes = _rounded(weights * (grads[:, :, queries] @ vs[:, :, keys].mT - shifts[:, :, queries]), q) * scale
+            scores = capped(qs[:, :, queries] @ ks[:, :, keys].mT * scale, softcap)
+            weights = (scores - totals[:, :, queries]).masked_fill(hidden, -torch.inf).exp()
+            slopes = weights * (grads[:, :, queries] @ vs[:, :, keys].mT - shifts[:, :, queries])
+            slopes = _rounded(slopes if softcap is None else slopes * (1 - (scores / softcap).square()), q) * scale
             for_q[:, :, queries] = slopes @ ks[:, :, keys]
             for_k[:, :, keys] += (slopes.mT @ qs[:, :, queries]).sum(1, keepdim=True)
             for_v[:, :, keys] += (_rounded(weights, q).mT @ grads[:, :, queries]).sum(1, keepdim=True)
@@ -83,16 +92,17 @@ def _results(q: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    for lengths, heads, groups, dim, window in (([150, 3, 103], 2, 1, 16, None), ([40, 21], 2, 2, 24, 9)):
+    every = ([150, 3, 103], 2, 1, 16, None, None), ([40, 21], 2, 2, 24, 9, None), ([19, 8], 2, 1, 16, None, 1.5)
+    for lengths, heads, groups, dim, window, softcap in every:
         place = np.concatenate([np.arange(length) for length in lengths])
         visible = (place % 37 != 0) | (window is None)
         spans = torch.from_numpy(spans_of(np.cumsum(place == 0), place, visible, window)).to(make.device)
-        yield *(make(len(place), count, dim) for count in (heads, groups, groups)), spans, dim**-0.5
+        yield *(make(len(place), count, dim) for count in (heads, groups, groups)), spans, dim**-0.5, softcap
 
 
 def _backward_samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    for *tensors, scale in _samples(make):
-        yield *tensors, *_flat_attention(*tensors, scale), make(*tensors[0].shape), scale  # type: ignore[call-arg]
+    for q, k, v, spans, *options in _samples(make):
+        yield q, k, v, spans, *_flat_attention(q, k, v, spans, *options), make(*q.shape), *options
 
 
 def _supports(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> bool | str:

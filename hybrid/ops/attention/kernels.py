@@ -12,6 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Launch, prepare
@@ -130,12 +131,36 @@ def _start_of(walk: Walk, step: tl.tensor, MASKED: tl.constexpr, S: tl.constexpr
 
 
 @triton.jit
-def _scores(
-    qs: tl.tensor, ks: tl.tensor, spans: tl.tensor, start: tl.tensor, at: tl.tensor, tokens: int,
-    MASKED: tl.constexpr, S: tl.constexpr,
+def _rate(scale: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """From `_products` to the exponents of 2."""
+    if S.softcap == 0:
+        rate = tl.cast(scale * LOG2_E, tl.float32)
+    else:
+        rate = tl.full((), S.softcap * LOG2_E, tl.float32)
+    return rate
+
+
+@triton.jit
+def _products(rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Under a soft cap, their tanh: the scores as shares of the cap."""
+    products = dot(rows, tl.trans(columns), None)
+    if S.softcap > 0:
+        products *= tl.cast(scale / S.softcap, tl.float32)
+        if rows.dtype != tl.float32:  # off by 1e-7 of the cap, which 16 bits cannot show
+            products = 1 - 2 / (tl.exp2(products * (2 * LOG2_E)) + 1)
+        elif INTERPRETING:
+            products = (1 - 2 / (tl.exp(2 * products.to(tl.float64)) + 1)).to(tl.float32)
+        else:
+            products = libdevice.tanh(products)
+    return products
+
+
+@triton.jit
+def _masked(
+    scores: tl.tensor, spans: tl.tensor, start: tl.tensor, at: tl.tensor, tokens: int, MASKED: tl.constexpr,
+    S: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """[queries from `start`, keys from `at`], not yet scaled."""
-    scores = dot(qs, tl.trans(ks), None)
+    """[queries from `start`, keys from `at`]."""
     if MASKED:
         queries, keys = (start + tl.arange(0, S.kept))[:, None], at + tl.arange(0, S.step)
         stops = _row(spans, STOP, keys, tokens, S)
@@ -148,7 +173,7 @@ def attend(
     out: tl.tensor, totals: tl.tensor, q: tl.tensor, k: tl.tensor, v: tl.tensor, spans: tl.tensor, scale: tl.tensor,
     tokens: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
-    head, rate = tl.program_id(0) % S.heads, tl.cast(scale * LOG2_E, tl.float32)
+    head, rate = tl.program_id(0) % S.heads, _rate(scale, S)
     start, group = _own_tile(spans, tl.program_id(0) // S.heads, tokens, QUERY_ORDER, S), head // (S.heads // S.groups)
     walk, qs = _keys_of(spans, start, tokens, S), _tile(q, start, head, tokens, S.heads, S.kept, S)
     peak = tl.full((S.kept,), -3e38, tl.float32)  # finite, so that a tile with no visible key makes no NaN
@@ -156,7 +181,8 @@ def attend(
     for masked in tl.static_range(2):
         for step in tl.range(_count(walk, masked), num_stages=S.stages):
             at = _start_of(walk, step, masked, S)
-            scores = _scores(qs, _tile(k, at, group, tokens, S.groups, S.step, S), spans, start, at, tokens, masked, S)
+            products = _products(qs, _tile(k, at, group, tokens, S.groups, S.step, S), scale, S)
+            scores = _masked(products, spans, start, at, tokens, masked, S)
             higher = tl.maximum(peak, tl.max(scores, 1) * rate)
             weights, shrink = tl.exp2(scores * rate - higher[:, None]), tl.exp2(peak - higher)
             peak, total = higher, total * shrink + tl.sum(weights, 1)
@@ -175,7 +201,7 @@ def query_gradients(
     totals: tl.tensor, grad: tl.tensor, scale: tl.tensor, tokens: int, S: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also writes `shifts`, each query's sum of out * grad, for `key_gradients`."""
-    head, rate = tl.program_id(0) % S.heads, tl.cast(scale * LOG2_E, tl.float32)
+    head, rate = tl.program_id(0) % S.heads, _rate(scale, S)
     start, group = _own_tile(spans, tl.program_id(0) // S.heads, tokens, QUERY_ORDER, S), head // (S.heads // S.groups)
     walk, queries = _keys_of(spans, start, tokens, S), start + tl.arange(0, S.kept)
     qs = _tile(q, start, head, tokens, S.heads, S.kept, S)
@@ -188,8 +214,11 @@ def query_gradients(
         for step in tl.range(_count(walk, masked), num_stages=S.stages):
             at = _start_of(walk, step, masked, S)
             ks, vs = _tile(k, at, group, tokens, S.groups, S.step, S), _tile(v, at, group, tokens, S.groups, S.step, S)
-            weights = tl.exp2(_scores(qs, ks, spans, start, at, tokens, masked, S) * rate - total[:, None])
+            products = _products(qs, ks, scale, S)
+            weights = tl.exp2(_masked(products, spans, start, at, tokens, masked, S) * rate - total[:, None])
             slopes = weights * (dot(grads, tl.trans(vs), None) - shift[:, None])
+            if S.softcap > 0:
+                slopes *= 1 - products * products
             result = dot(convert(slopes, ks.dtype), ks, result)
     pointers, exists = _place(for_q, start, head, tokens, S.heads, S.kept, S)
     store(pointers, result * tl.cast(scale, tl.float32), exists)
@@ -206,7 +235,7 @@ def _key_tile(
     S: tl.constexpr,
 ) -> None:
     q, k, v, spans, totals, shifts, grad = inputs
-    group, rate = number % S.groups, tl.cast(scale * LOG2_E, tl.float32)
+    group, rate = number % S.groups, _rate(scale, S)
     start = _own_tile(spans, number // S.groups, tokens, KEY_ORDER, S)
     keys = start + tl.arange(0, S.kept)
     stops = tl.minimum(_row(spans, STOP, keys, tokens, S), tokens)
@@ -222,7 +251,8 @@ def _key_tile(
             queries, qs = at + tl.arange(0, S.step), _tile(q, at, head, tokens, S.heads, S.step, S)
             grads = _tile(grad, at, head, tokens, S.heads, S.step, S)
             total = _row(totals, head, queries, tokens, S) * LOG2_E
-            weights = tl.exp2(dot(ks, tl.trans(qs), None) * rate - total[None, :])
+            products = _products(ks, qs, scale, S)
+            weights = tl.exp2(products * rate - total[None, :])
             if masked:
                 weights = tl.where(
                     (keys[:, None] <= queries[None, :]) & (queries[None, :] < stops[:, None]), weights, 0
@@ -231,6 +261,8 @@ def _key_tile(
                 by_v = dot(convert(weights, grads.dtype), grads, by_v)
             if for_k is not None:
                 slopes = weights * (dot(vs, tl.trans(grads), None) - _row(shifts, head, queries, tokens, S)[None, :])
+                if S.softcap > 0:
+                    slopes *= 1 - products * products
                 by_k = dot(convert(slopes, qs.dtype), qs, by_k)
     if for_k is not None:
         pointers, exists = _place(for_k, start, group, tokens, S.groups, S.kept, S)
@@ -272,27 +304,32 @@ def _candidates(kernel: Any, q: Tensor, columns: int) -> list[Tiles]:
     return [*[fastest] * fits, *SMALLER[columns > 128 :]]
 
 
-def _prepare(kernel: Any, examples: list[Any], q: Tensor, k: Tensor, tiles: Tiles | None = None) -> Launch:
+def _prepare(
+    kernel: Any, examples: list[Any], q: Tensor, k: Tensor, softcap: float | None, tiles: Tiles | None = None
+) -> Launch:
     (tokens, heads, dim), groups = q.shape, k.shape[1]
     columns = max(16, ceil_power_of_2(dim))
     if tiles is None:
         *larger, tiles = _candidates(kernel, q, columns)
         for each in larger:
             with contextlib.suppress(CannotLaunch):
-                return _prepare(kernel, examples, q, k, each)
+                return _prepare(kernel, examples, q, k, softcap, each)
     even = tokens % layout.BLOCK == 0 and dim == columns
-    shape = Constants(heads=heads, groups=groups, dim=dim, columns=columns, even=even, **tiles._asdict())
+    sizes = {"heads": heads, "groups": groups, "dim": dim, "columns": columns}
+    shape = Constants(**sizes, even=even, softcap=float(softcap or 0), **tiles._asdict())
     across = groups * (1 + tiles.apart) if kernel is key_gradients else heads
     programs = ceil_div(tokens, layout.BLOCK) * (layout.BLOCK // tiles.kept) * across
     options: dict[str, Any] = {"warps": tiles.warps, "max_registers": tiles.registers}
     return prepare(kernel, q.device, programs, examples, tokens=tokens, S=shape, **options)
 
 
-def plan_forward(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> Callable[..., Any]:
+def plan_forward(
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: float | None
+) -> Callable[..., Any]:
     new_out, new_totals = allocator(q.device, q.shape, q.dtype), allocator(q.device, q.shape[1::-1], torch.float32)
-    launch = _prepare(attend, [q.dtype, torch.float32, q, k, v, spans, float(scale)], q, k)
+    launch = _prepare(attend, [q.dtype, torch.float32, q, k, v, spans, float(scale)], q, k, softcap)
 
-    def run(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    def run(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float, softcap: Any) -> tuple[Tensor, Tensor]:
         launch(out := new_out(), totals := new_totals(), q, k, v, spans, float(scale))
         return out, totals
 
@@ -300,15 +337,16 @@ def plan_forward(q: Tensor, k: Tensor, v: Tensor, spans: Tensor, scale: float) -
 
 
 def plan_backward(
-    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, scale: float
-) -> Callable[..., Any]:
+    q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, scale: float,
+    softcap: float | None,
+) -> Callable[..., Any]:  # fmt: skip
     new_q, new_k, new_shifts = (allocator(q.device, each.shape, each.dtype) for each in (q, k, totals))
     wide, amount = torch.float32, float(scale)
-    by_query = _prepare(query_gradients, [q.dtype, wide, q, k, v, spans, out, totals, grad, amount], q, k)
-    by_key = _prepare(key_gradients, [q.dtype, q.dtype, q, k, v, spans, totals, wide, grad, amount], q, k)
+    by_query = _prepare(query_gradients, [q.dtype, wide, q, k, v, spans, out, totals, grad, amount], q, k, softcap)
+    by_key = _prepare(key_gradients, [q.dtype, q.dtype, q, k, v, spans, totals, wide, grad, amount], q, k, softcap)
 
     def run(
-        q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, scale: float
+        q: Tensor, k: Tensor, v: Tensor, spans: Tensor, out: Tensor, totals: Tensor, grad: Tensor, *options: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
         for_q, for_k, for_v, shifts = new_q(), new_k(), new_k(), new_shifts()
         by_query(for_q, shifts, q, k, v, spans, out, totals, grad, amount)
