@@ -1,6 +1,7 @@
 """An AdamW step, beside torch's fused AdamW with `clip_grad_norm_`.
 
-The floor is 7 passes over the parameters' bytes at the copy rate, and 8 with clipping.
+The floor is 7 passes over the parameters' bytes at the copy rate, and 8 with clipping. Master weights move
+30 bytes for each parameter, and 32 with clipping.
 """
 
 import random
@@ -11,14 +12,16 @@ from collections.abc import Callable, Iterator
 import torch
 
 import hybrid
+from bench import adamw_movement
 from bench.report import Table
 from hybrid.measure.timing import copy_rate, device_ms, wall_ms
 from hybrid.optim import AdamW
 
 _LLAMA_LAYER = [(2048, 2048), (512, 2048), (512, 2048), (2048, 2048), *[(8192, 2048)] * 3, (2048,), (2048,)]
+LLAMA = "1.2B bfloat16, as in a Llama"
 MODELS = {
     "268M float32": (torch.float32, [(1024, 1024)] * 256),
-    "1.2B bfloat16, as in a Llama": (torch.bfloat16, [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]),
+    LLAMA: (torch.bfloat16, [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]),
     "300 small float32": (torch.float32, [(1024,)] * 300),
 }
 STEPS = 100
@@ -37,11 +40,16 @@ def check(ours: AdamW, params: list[torch.Tensor]) -> None:
         assert (param - wanted).abs().max() <= 2 * torch.finfo(param.dtype).eps * wanted.abs().max()
 
 
-def measure(model: str, ceiling: float) -> Iterator[dict]:
+def with_gradients(model: str) -> list[torch.Tensor]:
     dtype, shapes = MODELS[model]
     params = [torch.randn(shape, dtype=dtype, device="cuda") for shape in shapes]
     for param in params:
         param.grad = torch.randn_like(param)
+    return params
+
+
+def measure(model: str, ceiling: float) -> Iterator[dict]:
+    params = with_gradients(model)
     ours, theirs = AdamW(params, max_grad_norm=1.0, **OPTIONS), torch.optim.AdamW(params, fused=True, **OPTIONS)
     check(ours, params)
 
@@ -65,6 +73,15 @@ def measure(model: str, ceiling: float) -> Iterator[dict]:
             "wall ms": wall_ms(ours.step),
             "torch wall ms": wall_ms(torch_step),
         }
+
+
+def measure_option(name: str, ceiling: float) -> dict:
+    params = with_gradients(LLAMA)
+    ours = AdamW(params, max_grad_norm=1.0, **OPTIONS, **adamw_movement.OPTIONS[name])
+    check(ours, params)
+    floor = (32 if ours.master_weights else 16) * sum(param.numel() for param in params) / ceiling / 1e6
+    ms = device_ms(ours.step)
+    return {"option": name, "GPU ms": ms, "over the floor": ms / floor, "wall ms": wall_ms(ours.step)}
 
 
 Gradients = list[torch.Tensor | None]
@@ -129,9 +146,13 @@ def run() -> list[Table]:
     ceiling = copy_rate()
     with hybrid.use("triton"):
         rows = [row for model in MODELS for row in measure(model, ceiling)]
+        options = [measure_option(name, ceiling) for name in adamw_movement.OPTIONS]
+        movements = adamw_movement.rows(torch.device("cuda"))
         changing = [measure_changing(case, limit) for case in CHANGING for limit in (None, 1.0)]
     note = f"The copy rate is {ceiling:,.0f} GB/s. The small model's wall time is the host's cost of a step."
     return [
         Table("AdamW, by the Triton kernels `adamw` and `sum_squares`", rows, note),
+        Table("The options for 16-bit weights", options, f"{LLAMA}, with clipping."),
+        Table("Small updates in bfloat16", movements, "Means over all elements."),
         Table("With other gradients at each step", changing, f"The median of {STEPS} steps, each waited for."),
     ]

@@ -50,7 +50,7 @@ def protected(state_dict: dict[str, Any], master_weights: bool) -> dict[str, Any
     keys = [key for key in chain(*(group["params"] for group in state_dict["param_groups"])) if key in states]
     if not master_weights and any(MASTER in states[key] for key in keys):
         warnings.warn(
-            "AdamW drops the state dict's master weights; pass master_weights=True to keep them", stacklevel=5
+            "AdamW drops the state dict's master weights; pass master_weights=True to keep them", stacklevel=2
         )
     for key in keys:
         state = states[key] = dict(states[key])

@@ -1,13 +1,17 @@
 """AdamW on DTensors, against torch's AdamW on the whole tensors. Each rank runs these."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 from torch import distributed, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor, init_device_mesh
 
 from hybrid.optim import AdamW
+from tests.optim.training import assert_same_bits, everything
 
 # With torch's eps, the first update is the gradient's sign, which would hide a wrong norm.
 SETTINGS = {"lr": 0.1, "eps": 0.1}
@@ -135,3 +139,56 @@ def check_state_that_is_sharded_otherwise_is_refused(device):
         twins.ours.step()
     state["exp_avg"] = kept
     twins.compare()
+
+
+def of_every_rank(tensor):
+    parts = [torch.empty_like(tensor) for _ in range(distributed.get_world_size())]
+    distributed.all_gather(parts, tensor.contiguous())
+    return parts
+
+
+def check_ddp_ranks_round_alike(device):
+    torch.manual_seed(distributed.get_rank())  # as many programs do
+    model = nn.parallel.DistributedDataParallel(nn.Linear(20, 10).to(device, torch.bfloat16))
+    optimizer, before = AdamW(model.parameters(), rounding="stochastic"), model.module.weight.clone()
+    for _ in range(2):
+        model(torch.randn(3, 20).to(device, torch.bfloat16)).square().sum().backward()
+        optimizer.step()
+    assert not torch.equal(model.module.weight, before)
+    for tensor in everything(optimizer):
+        assert all(torch.equal(tensor, other) for other in of_every_rank(tensor.flatten()))
+
+
+def check_copies_round_alike_and_shards_apart(device):
+    for grid in grids(device):
+        ones = torch.ones(grid["shard"].size(), 200, dtype=torch.bfloat16, device=device)
+        param = distribute_tensor(ones * 1.5, grid, [Replicate(), Shard(0)], src_data_rank=None)
+        param.grad = torch.ones_like(param)
+        AdamW([param], lr=2**-8, rounding="stochastic").step()
+        own = torch.tensor([grid.get_local_rank("shard")], device=device)
+        for shard, other in zip(of_every_rank(own), of_every_rank(param.to_local()), strict=True):
+            assert torch.equal(other, param.to_local()) == torch.equal(shard, own)
+
+
+def check_fsdp_resumes_16_bit_weights_exactly(device):
+    def started(options):
+        model = fully_shard(nn.Linear(20, 5).to(device, torch.bfloat16), mesh=line(device))
+        return model, AdamW(model.parameters(), max_grad_norm=1, **options)
+
+    def stepped(model, optimizer):
+        model(inputs).square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return [whole(tensor) for tensor in everything(optimizer)]
+
+    inputs = torch.randn(3, 20).to(device, torch.bfloat16)
+    for options in ({"rounding": "stochastic"}, {"master_weights": True}):
+        stepped(*(first := started(options)))
+        kinds = [StateDictOptions(full_state_dict=full) for full in (False, True)]
+        saved = [copy.deepcopy(get_state_dict(*first, options=kind)) for kind in kinds]
+        wanted = stepped(*first)
+        for kind, (weights, state) in zip(kinds, saved, strict=True):
+            set_state_dict(
+                *(second := started(options)), model_state_dict=weights, optim_state_dict=state, options=kind
+            )
+            assert_same_bits(stepped(*second), wanted)

@@ -10,18 +10,21 @@ import hybrid
 from hybrid.core import tracing
 from hybrid.optim import AdamW
 from hybrid.optim.ops import adamw_, global_norm
-from tests.optim.training import Race, assert_same_bits, copies, everything, give_gradients, parameters, params_of
+from tests.optim.training import (
+    Race,
+    assert_same_bits,
+    copies,
+    everything,
+    give_gradients,
+    parameters,
+    params_of,
+    step_alike,
+)
 
 
 @pytest.fixture
 def params(device):
     return parameters(device, shapes=[(40,), (3, 5)])
-
-
-def step_alike(*optimizers):
-    give_gradients(*map(params_of, optimizers))
-    for optimizer in optimizers:
-        optimizer.step()
 
 
 @pytest.mark.parametrize("lr_on", [None, "cpu", "device"])
@@ -140,6 +143,9 @@ def test_opcheck(device):
         ({"max_grad_norm": float("nan")}, "max_grad_norm"),
         ({"max_grad_norm": "1"}, "max_grad_norm"),
         ({"differentiable": True}, "differentiable"),
+        ({"rounding": "random"}, "rounding must be 'nearest' or 'stochastic'"),
+        ({"master_weights": "no"}, "master_weights must be"),
+        ({"seed": None}, "seed must be"),
         ({"lr": -1}, "learning rate"),
     ],
 )
@@ -152,6 +158,10 @@ def test_bad_options(params, options, message):
 def test_bad_groups(params):
     with pytest.raises(ValueError, match="covers all groups"):
         AdamW([{"params": params, "max_grad_norm": 1}])
+    for option in ({"rounding": "stochastic"}, {"master_weights": True}):
+        with pytest.raises(ValueError, match="covers all groups"):
+            AdamW([{"params": params, **option}])
+        AdamW([{"params": params, **option}], **option)
     with pytest.raises(ValueError, match="twice"):
         AdamW(params * 2)
 
@@ -198,10 +208,11 @@ def test_no_host_sync_on_a_side_stream(params, device, kernel):
 
 
 @pytest.mark.gpu
-def test_graph_replay_follows_gradients_and_lr(device, kernel):
-    params = parameters(device, shapes=[(100 * at,) for at in range(1, 40)])
+@pytest.mark.parametrize("options", [{}, {"rounding": "stochastic"}, {"master_weights": True}], ids=str)
+def test_graph_replay_follows_gradients_and_lr(device, kernel, options):
+    params = parameters(device, torch.bfloat16 if options else torch.float32, [(100 * at,) for at in range(1, 40)])
     graphed, eager = (
-        AdamW(each, torch.tensor(0.1, device=device), max_grad_norm=1) for each in (params, copies(params))
+        AdamW(each, torch.tensor(0.1, device=device), max_grad_norm=1, **options) for each in (params, copies(params))
     )
     schedulers = [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5) for optimizer in (graphed, eager)]
     step_alike(graphed, eager)

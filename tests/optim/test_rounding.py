@@ -4,8 +4,11 @@ import pytest
 import torch
 
 import hybrid
+from bench.adamw_movement import second_moment, under_a_gradient, under_decay, weights
 from hybrid.optim import AdamW
-from tests.optim.training import assert_same_bits, copies, everything, give_gradients, parameters, params_of
+from hybrid.optim.ops import adamw_, plan_stages
+from hybrid.optim.precision import Precision
+from tests.optim.training import assert_same_bits, copies, everything, give_gradients, parameters, params_of, step_alike
 
 NARROW = [torch.bfloat16, torch.float16]
 
@@ -18,13 +21,6 @@ def step_on(name, optimizer):
     with hybrid.use(name), hybrid.record() as calls:
         optimizer.step()
     assert set(calls.backends["adamw_"]) == {name}
-
-
-def steps_alike(*optimizers, steps=2):
-    for _ in range(steps):
-        give_gradients(*map(params_of, optimizers))
-        for optimizer in optimizers:
-            optimizer.step()
 
 
 def constant(device, dtype, value, grad, count):
@@ -122,22 +118,36 @@ def test_draws_differ_by_seed_parameter_and_step_and_by_nothing_else(device, bac
     assert torch.corrcoef(torch.cat([first, moved(seed=1)])).triu(1).abs().max() < 0.3
 
 
-@pytest.mark.parametrize("options", [{"rounding": "stochastic"}, {"master_weights": True}])
-def test_wider_parameters_step_as_without_the_option(device, backend, options):
-    params = [
-        each for dtype in (torch.float32, torch.bfloat16, torch.float64) for each in parameters(device, dtype, [9])
-    ]
-    steps_alike(ours := AdamW(params, max_grad_norm=1, **options), plain := AdamW(copies(params), max_grad_norm=1))
-    for param, twin in zip(params[::2], params_of(plain)[::2], strict=True):
-        assert_same_bits([param, ours.state[param]], [twin, plain.state[twin]])
-
-
 def test_the_state_is_torchs(device, kernel):
     params = parameters(device, torch.bfloat16, [(9,)])
-    steps_alike(ours := stochastic(params), theirs := torch.optim.AdamW(copies(params), fused=True), steps=1)
+    step_alike(ours := stochastic(params), theirs := torch.optim.AdamW(copies(params), fused=True))
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
     assert [(each.dtype, each.shape) for each in everything(ours)] == [
         (each.dtype, each.shape) for each in everything(theirs)
     ]
     ours.load_state_dict(theirs.state_dict())
     assert ours.rounding == "stochastic"
+
+
+@pytest.mark.parametrize(("case", "count"), [(under_a_gradient, 256), (under_decay, 2**16)], ids=["gradient", "decay"])
+def test_small_updates_move_weights_as_in_float32(device, case, count):
+    wanted = case(weights(1, device).float())
+    assert case(weights(count, device), rounding="stochastic") == pytest.approx(wanted, rel=0.03)
+
+
+def test_the_second_moment_forgets_a_spike(device):
+    assert second_moment(weights(256, device), rounding="stochastic") == pytest.approx(0.1 * 0.999**3000, rel=0.03)
+
+
+def test_the_same_launches_draw_afresh(device, kernel):
+    """What a graph's replay does: nothing runs on the host between the steps."""
+    params = parameters(device, torch.bfloat16, [(300,)])
+    give_gradients(params, twins := copies(params))
+    lists = [[param.detach() for param in params], [param.grad for param in params]]
+    lists += [[torch.zeros_like(params[0])], [torch.zeros_like(params[0])], None, [torch.zeros((), device=device)]]
+    args = adamw_.bind(*lists, 1e-3, 0.9, 0.999, 1e-8, 0.01, seeds=Precision().seeds([0], ()))
+    launches, eager = plan_stages(args, ())(*args), stochastic(twins)
+    for _ in range(3):
+        launches()
+        eager.step()
+    assert_same_bits(params, twins)

@@ -145,7 +145,8 @@ def test_kernels_compile_with_wide_loads():
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert all(kernel["packable"] and not kernel["float_atomics"] for kernel in kernels)
-    assert [kernel["wide_loads"] for kernel in kernels if kernel["kernel"] in ("adamw", "sum_squares")] == [True] * 4
+    assert [kernel["wide_loads"] for kernel in kernels if kernel["kernel"] == "adamw"] == [True] * 5
+    assert [kernel["wide_loads"] for kernel in kernels if kernel["kernel"] == "sum_squares"] == [True] * 4
 
 
 @pytest.mark.gpu

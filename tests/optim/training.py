@@ -26,6 +26,12 @@ def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def step_alike(*optimizers):
+    give_gradients(*map(params_of, optimizers))
+    for optimizer in optimizers:
+        optimizer.step()
+
+
 def everything(optimizer):
     """The parameters and their state."""
     states = [{"param": param, **optimizer.state.get(param, {})} for param in params_of(optimizer)]
