@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hybrid.core.dispatch import interpreting
+from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
 from hybrid.optim import reference
 
@@ -153,6 +154,7 @@ adamw_ = define_op(
     mutates=["params", "exp_avgs", "exp_avg_sqs", "max_exp_avg_sqs", "steps", "masters"],
     varying=["lr", "beta1", "beta2", "eps", "weight_decay", "max_grad_norm"],
     check=check_update,
+    growth=Growth(added=("masters", "seeds")),
 )
 
 

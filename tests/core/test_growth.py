@@ -10,6 +10,7 @@ import hybrid
 from hybrid import ops
 from hybrid.core import registry
 from hybrid.core.tuning_keys import size_class
+from hybrid.optim.ops import adamw_
 
 
 @pytest.fixture
@@ -54,3 +55,12 @@ def test_tuned_choices_keep_their_keys():
     x = torch.ones(4, 4)
     assert "offset" not in size_class(ops.rms_norm, ops.rms_norm.bind(x, (4,)), x)
     assert "offset" in size_class(ops.rms_norm, ops.rms_norm.bind(x, (4,), x[0], offset=1), x)
+
+
+def test_an_older_adamw_kernel_is_spared_stochastic_rounding(register):
+    register(adamw_, lambda *args: given.append(len(args)))
+    given, params = [], torch.ones(2, 9, dtype=torch.bfloat16).unbind()
+    for param, rounding in zip(params, ("nearest", "stochastic"), strict=True):
+        param.grad = torch.ones_like(param)
+        hybrid.optim.AdamW([param], lr=0.1, rounding=rounding).step()
+    assert given == [16] and (params[1] < 1).all()

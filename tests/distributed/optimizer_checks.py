@@ -155,8 +155,8 @@ def check_ddp_ranks_round_alike(device):
         model(torch.randn(3, 20).to(device, torch.bfloat16)).square().sum().backward()
         optimizer.step()
     assert not torch.equal(model.module.weight, before)
-    for tensor in everything(optimizer):
-        assert all(torch.equal(tensor, other) for other in of_every_rank(tensor.flatten()))
+    for tensor in map(torch.flatten, everything(optimizer)):
+        assert all(torch.equal(tensor, other) for other in of_every_rank(tensor))
 
 
 def check_copies_round_alike_and_shards_apart(device):

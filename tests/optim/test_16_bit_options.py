@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-import hybrid
 from hybrid.optim import AdamW
 from tests.memory import retried
 from tests.optim.training import assert_same_bits, copies, everything, give_gradients, parameters, params_of, step_alike
@@ -88,12 +87,11 @@ def test_running_out_of_memory_changes_nothing(params, backend, options):
     assert_same_bits(everything(ours), everything(twin))
 
 
-def test_a_step_through_the_op_itself(params, options):
+def test_a_step_through_the_op_itself(params, backend, options):
     """A dispatch mode takes the step off its short cut."""
     ours, twin = AdamW(params, **options), AdamW(copies(params), **options)
     give_gradients(params, params_of(twin))
-    with hybrid.use("torch"):
-        twin.step()
-        with FlopCounterMode(display=False):
-            ours.step()
+    twin.step()
+    with FlopCounterMode(display=False):
+        ours.step()
     assert_same_bits(everything(ours), everything(twin))
