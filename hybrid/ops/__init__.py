@@ -4,6 +4,8 @@ from hybrid.ops.assign.declarations import axpy, copy_, fill_
 from hybrid.ops.glus.declarations import geglu, swiglu
 from hybrid.ops.losses.cross_entropy import cross_entropy
 from hybrid.ops.losses.linear_cross_entropy import linear_cross_entropy
+from hybrid.ops.losses.linear_kl_div import linear_kl_div
+from hybrid.ops.losses.linear_log_probs import linear_log_probs
 from hybrid.ops.matmul.declarations import gemm
 from hybrid.ops.norms.declarations import add_rms_norm, layer_norm, rms_norm
 from hybrid.ops.reductions.declarations import amax, amin, argmax, logsumexp, mean, sum, var
@@ -23,6 +25,8 @@ __all__ = [
     "gemm",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_kl_div",
+    "linear_log_probs",
     "log_softmax",
     "logsumexp",
     "mean",

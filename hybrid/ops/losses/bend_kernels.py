@@ -40,8 +40,8 @@ def bend_tile(xs: tl.tuple, tile: tl.tuple, inner: tl.tensor, outer: tl.tensor, 
     """For a tile that is padded with -inf, and stays so."""
     found = ()
     for part in tl.static_range(len(tile)):
-        if outer is None:
-            found += (xs[part],)
-        else:
-            found += (tl.where(tile[part].exists, bent(xs[part], inner, outer, PRECISE), -INF),)
+        x = xs[part]
+        if outer is not None:
+            x = tl.where(tile[part].exists, bent(x, inner, outer, PRECISE), -INF)
+        found += (x,)
     return found

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hybrid.ops.losses.head import wide_dtype
+
 # Each chunk rounds a 16-bit weight gradient once more. Up to this many stay within twice the error of one.
 USUAL_CHUNKS = 4
 CHUNK_BYTES = 900 << 20  # beyond it there are more chunks, and the weight gradient is summed in float32
@@ -15,10 +17,6 @@ FEWEST_TOKENS = 512  # a chunk: below that, reading the weights takes longer tha
 Visit = Callable[[Tensor, slice], None]
 
 
-def wide_dtype(input: Tensor) -> torch.dtype:
-    return torch.promote_types(input.dtype, torch.float32)
-
-
 def tokens_per_chunk(input: Tensor, linear_weight: Tensor, by_weight: bool) -> int:
     """A chunk may pass the limit by what it saves, if the weight gradient then needs no float32 sum."""
     tokens, row_bytes, elements = len(input), len(linear_weight) * input.itemsize, linear_weight.numel()
@@ -26,6 +24,12 @@ def tokens_per_chunk(input: Tensor, linear_weight: Tensor, by_weight: bool) -> i
     even = max(FEWEST_TOKENS, -(-tokens // (USUAL_CHUNKS * 128)) * 128)
     most = even if even * row_bytes <= CHUNK_BYTES + widening else max(1, CHUNK_BYTES // row_bytes)
     return max(1, min(tokens, even, most // 128 * 128 or most))
+
+
+def tokens_within(input: Tensor, linear_weight: Tensor, most_bytes: int) -> int:
+    """The largest chunk of a round size, which leaves few of the GPU's processors idle in a product's last wave."""
+    most = most_bytes // (len(linear_weight) * input.itemsize)
+    return max(1, len(input) if most >= len(input) else most // 1024 * 1024 or most // 128 * 128 or most)
 
 
 def new_logits(input: Tensor, tokens: int, classes: int) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 from hybrid.core.gradients import differentiate_reference
 from hybrid.core.op import Op
 from hybrid.ops.losses import steps
-from hybrid.ops.losses.head import Wanted
+from hybrid.ops.losses.head import NO_GRADIENTS, Wanted
 from hybrid.runtime import private
 
 FEWEST_EARLY = 16  # tokens. Scaling an early gradient rounds it again, which shows where few terms make it up.
@@ -47,7 +47,7 @@ def reduced_loss(chunked: Op, differentiate: Callable[..., list[Any]]) -> Any:
     class ReducedLoss(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, settings: Any, wanted: Wanted, early: bool, *tensors: Any) -> tuple[Tensor, ...]:
-            now = wanted if early else (False, False, False)
+            now = wanted if early else NO_GRADIENTS
             found = chunked.call_on("triton", *tensors, None, settings, now)
             found = found if isinstance(found, tuple) else (found,)
             results = len(found) - sum(now)

@@ -7,10 +7,23 @@ import torch
 from torch import Tensor
 
 from hybrid.core.op import FLOATS
+from hybrid.core.samples import Make
+from hybrid.runtime import private
 
 # A scale, then a soft cap, then a temperature. A plain tuple, so that it passes through torch.library.
 Bend = tuple[float, float | None, float]
 Wanted = tuple[bool, bool, bool]  # gradients: by the input, the layer's weight and its bias
+
+STRAIGHT: Bend = 1.0, None, 1.0
+NO_GRADIENTS: Wanted = False, False, False
+
+
+def wide_dtype(input: Tensor) -> torch.dtype:
+    return torch.promote_types(input.dtype, torch.float32)
+
+
+def is_traced() -> bool:
+    return bool(torch.compiler.is_compiling() or private.under_dispatch_mode() or private.jit_is_tracing())
 
 
 def bend_of(scale: float, softcap: float | None, temperature: float = 1.0) -> Bend | None:
@@ -29,7 +42,7 @@ def bent(logits: Tensor, bend: Bend | None) -> Tensor:
 
 def slope(logits: Tensor, bend: Bend | None) -> Tensor | float:
     """The derivative of `bent`."""
-    scale, softcap, temperature = bend or (1.0, None, 1.0)
+    scale, softcap, temperature = bend or STRAIGHT
     return scale / temperature * (1 if softcap is None else 1 - torch.tanh(logits * scale / softcap).square())
 
 
@@ -45,6 +58,18 @@ def check_bend(scale: Any, softcap: Any, whose: str = "") -> None:
     check_number(whose + "logit_scale", scale)
     if softcap is not None:
         check_number(whose + "softcap", softcap, above=0)
+
+
+def check_head(input: Tensor, weight: Tensor, bias: Tensor | None, names: tuple[str, str, str]) -> None:
+    if input.dim() == 0 or not input.is_floating_point():
+        raise RuntimeError(f"{names[0]} must be floats of shape [..., hidden], not {input.dtype} {list(input.shape)}")
+    if weight.dim() != 2 or weight.shape[1] != input.shape[-1] or weight.shape[0] == 0:
+        raise RuntimeError(f"{names[1]} must be [classes, {input.shape[-1]}], not {list(weight.shape)}")
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise RuntimeError(f"{names[2]} must be [{weight.shape[0]}], not {list(bias.shape)}")
+    for name, tensor in zip(names[1:], (weight, bias), strict=True):
+        if tensor is not None and tensor.dtype != input.dtype and not torch.is_autocast_enabled(input.device.type):
+            raise RuntimeError(f"{name} must have the dtype of {names[0]}, {input.dtype}, not {tensor.dtype}")
 
 
 def supports_head(input: Tensor, linear_weight: Tensor, bias: Tensor | None) -> bool | str:
@@ -76,3 +101,8 @@ def as_rows(input: Tensor, linear_weight: Tensor) -> Tensor:
         return input[None].flatten(0, -2)
     # torch.compile 2.11 keeps only one gradient of a tensor that a Function gets twice.
     return input.view_as(input) if input is linear_weight else input
+
+
+def bench_head(make: Make, size: int) -> tuple[Tensor, Tensor]:
+    """An input and a weight whose logits take about `size` bytes."""
+    return make(max(1, size // (32000 * make.dtype.itemsize)), 1024), make(32000, 1024) / 32

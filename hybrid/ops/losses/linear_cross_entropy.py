@@ -42,11 +42,9 @@ def _linear_cross_entropy(
     """
     _check_layer(input, linear_weight, linear_bias)
     _check_options(target, logit_scale, softcap, z_loss)
-    ignored, labels = -100 if ignore_index is None else ignore_index, target
-    one_label_a_row = linear_weight.dim() == 2 and target.shape == input.shape[:1] and input.dim() == 2
-    kept = skipping.labelled_rows(target, ignored) if skip_ignored and one_label_a_row else None
-    if kept is not None:
-        input, labels = input[kept], target[kept]
+    ignored, labels, kept = -100 if ignore_index is None else ignore_index, target, None
+    if skip_ignored and linear_weight.dim() == input.dim() == 2 and target.shape == input.shape[:1]:
+        input, labels, kept = skipping.labelled(input, target, ignored)
     bias = linear_bias if linear_bias is None else linear_bias.flatten()
     logits = F.linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
     logits = head.bent(logits if dtype is None else logits.to(dtype), head.bend_of(logit_scale, softcap))
@@ -56,7 +54,7 @@ def _linear_cross_entropy(
         squares = logits.logsumexp(input.dim() - 1, keepdim=True).square().expand_as(logits)
         weight = weight if weight is None else weight.to(logits.dtype)
         loss = loss - z_loss * F.nll_loss(squares, labels, weight, ignore_index=ignored, reduction=reduction)
-    return loss if kept is None or reduction != "none" else skipping.spread(loss, kept, len(target))
+    return skipping.spread(loss, kept, target.numel()) if reduction == "none" else loss
 
 
 def _check_layer(input: Tensor, linear_weight: Tensor, bias: Optional) -> None:
@@ -103,7 +101,7 @@ def _sweep(
     backend: str, input: Tensor, linear_weight: Tensor, bias: Optional, target: Tensor, weight: Optional,
     grad: Optional, settings: tuple[Any, ...], wanted: Wanted,
 ) -> Any:  # fmt: skip
-    (reduction, ignored, smoothing, bend, z_loss), wide = _Settings(*settings), driver.wide_dtype(input)
+    (reduction, ignored, smoothing, bend, z_loss), wide = _Settings(*settings), head.wide_dtype(input)
     divisor, of_chunks, steady = None, [], "triton:steady" if backend == "triton" else backend
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(len(input))
@@ -130,7 +128,7 @@ def _chunked_results(
     input: Tensor, linear_weight: Tensor, bias: Any, target: Tensor, weight: Any, grad: Any, settings: Any, wanted: Any
 ) -> Any:
     shape = input.shape[:1] if _Settings(*settings).reduction == "none" else ()
-    loss = input.new_empty(shape, dtype=driver.wide_dtype(input))
+    loss = input.new_empty(shape, dtype=head.wide_dtype(input))
     return loss, *driver.empty_gradients(input, linear_weight, bias, wanted)
 
 
@@ -149,7 +147,7 @@ def _differentiate(
     settings: tuple[Any, ...], wanted: Wanted,
 ) -> list[Any]:  # fmt: skip
     reduction, ignored, smoothing, bend, z_loss = settings
-    scale, softcap, _ = bend or (1.0, None, 1.0)
+    scale, softcap, _ = bend or head.STRAIGHT
     arguments = dict(
         input=input, linear_weight=linear_weight, target=target, linear_bias=bias, weight=weight, reduction=reduction,
         ignore_index=ignored, label_smoothing=smoothing, dtype=grad.dtype, logit_scale=scale, softcap=softcap,
@@ -201,8 +199,8 @@ def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
 
 
 def _bench(make: Make, size: int) -> tuple[Tensor, ...]:
-    tokens = max(1, size // (32000 * make.dtype.itemsize))
-    return make(tokens, 1024), make(32000, 1024) / 32, make.integers(32000, tokens)
+    input, linear_weight = head.bench_head(make, size)
+    return input, linear_weight, make.integers(len(linear_weight), len(input))
 
 
 linear_cross_entropy = define_op(
@@ -225,11 +223,9 @@ def _in_triton(
     ignored, wanted = -100 if ignore_index is None else ignore_index, head.wanted_gradients(input, linear_weight, bias)
     settings = reduction, ignored, smoothing, head.bend_of(scale, softcap), z_loss
     rows, labels = head.as_rows(input, linear_weight), target.reshape(-1).contiguous()
-    kept = skipping.labelled_rows(labels, ignored) if skip_ignored else None
-    if kept is not None:
-        rows, labels = rows.index_select(0, kept), labels[kept]
+    rows, labels, kept = skipping.labelled(rows, labels, ignored) if skip_ignored else (rows, labels, None)
     weight, early = weight if weight is None else weight.contiguous(), gradients.may_be_early(rows, reduction)
     (loss,) = _LinearCrossEntropy.apply(settings, wanted, early, rows, linear_weight, bias, labels, weight)
     if reduction == "none":
-        loss = (loss if kept is None else skipping.spread(loss, kept, target.numel())).view(target.shape)
+        loss = skipping.spread(loss, kept, target.numel()).view(target.shape)
     return loss.to(dtype or input.dtype)

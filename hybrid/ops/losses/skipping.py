@@ -3,20 +3,22 @@
 import torch
 from torch import Tensor
 
-from hybrid.runtime import private
+from hybrid.ops.losses.head import is_traced
 from hybrid.runtime.tensors import tensor_obstacle
 
 
-def labelled_rows(labels: Tensor, ignore_index: int) -> Tensor | None:
-    """Their indices. None if that is all of them, or if a trace or a capture must serve other labels too."""
-    if torch.compiler.is_compiling() or private.under_dispatch_mode() or private.jit_is_tracing():
-        return None
-    if tensor_obstacle(labels) or labels.is_meta or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
-        return None
+def labelled(rows: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The rows that have a label, their labels, and their indices.
+
+    The indices are None if all rows stay, as they do where a trace or a capture must serve other labels too.
+    """
+    unreadable = is_traced() or tensor_obstacle(labels) or labels.is_meta
+    if unreadable or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
+        return rows, labels, None
     kept = (labels.long() != ignore_index).nonzero()[:, 0]
-    return None if len(kept) == len(labels) else kept
+    return (rows, labels, None) if len(kept) == len(labels) else (rows.index_select(0, kept), labels[kept], kept)
 
 
-def spread(values: Tensor, kept: Tensor, tokens: int) -> Tensor:
+def spread(values: Tensor, kept: Tensor | None, tokens: int) -> Tensor:
     """The kept rows' values in their places, among zeros."""
-    return values.new_zeros(tokens).index_copy(0, kept, values)
+    return values if kept is None else values.new_zeros(tokens).index_copy(0, kept, values)
