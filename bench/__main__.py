@@ -11,7 +11,7 @@ from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "finetuning"]
-BENCHMARKS += ["trainers"]
+BENCHMARKS += ["trainers", "head_losses"]
 WITH_DATA = {"htm", "nab", "circuits"}
 
 

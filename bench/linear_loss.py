@@ -7,6 +7,8 @@ the GPU's clock falls as it warms up.
 import functools
 import statistics
 import time
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -21,9 +23,33 @@ from hybrid.measure.inspection import relative_error
 
 ROUNDS, CALLS = 5, 3
 
+Step = Callable[[], Sequence[torch.Tensor]]
+
 
 def unfused(x: torch.Tensor, weight: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     return F.cross_entropy(F.linear(x, weight).float(), target)
+
+
+def _milliseconds(step: Step) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(CALLS):
+        step()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1e3 / CALLS
+
+
+def in_turns(steps: dict[str, Step]) -> list[dict[str, Any]]:
+    """Each contender's time and memory, once its results agree with those of "eager"."""
+    expected, memory = steps["eager"](), {}
+    for name, step in steps.items():
+        assert max(map(relative_error, step(), expected)) < 0.05, name
+        memory[name] = peak_bytes(step) / 2**30
+    rounds = [{name: _milliseconds(step) for name, step in steps.items()} for _ in range(ROUNDS)]
+    return [
+        {"contender": name, "ms": statistics.median(each[name] for each in rounds), "extra GiB": memory[name]}
+        for name in steps
+    ]
 
 
 def run() -> list[Table]:
@@ -41,21 +67,4 @@ def run() -> list[Table]:
         with hybrid.use("triton"):
             return torch.autograd.grad(contenders[name](x, weight, target), (x, weight))
 
-    def timed(name: str) -> float:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(CALLS):
-            step(name)
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) * 1e3 / CALLS
-
-    expected, memory = step("eager"), {}
-    for name in contenders:
-        assert max(map(relative_error, step(name), expected)) < 0.05, name
-        memory[name] = peak_bytes(functools.partial(step, name)) / 2**30
-    rounds = [{name: timed(name) for name in contenders} for _ in range(ROUNDS)]
-    rows = [
-        {"contender": name, "ms": statistics.median(each[name] for each in rounds), "extra GiB": memory[name]}
-        for name in contenders
-    ]
-    return [Table("Wall time and memory", rows)]
+    return [Table("Wall time and memory", in_turns({name: functools.partial(step, name) for name in contenders}))]

@@ -112,6 +112,16 @@ def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def rounded_product(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """x * y, which the compiler may not fuse with a sum that follows."""
+    if INTERPRETING:
+        result = x * y
+    else:
+        result = libdevice.mul_rn(x, y)
+    return result
+
+
+@triton.jit
 def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     """Correctly rounded, which float32's `/` is not."""
     if y.dtype == tl.float32:

@@ -343,3 +343,10 @@ def test_a_bad_argument_is_named(op, change, message, backend, device):
     arguments = {name: value for name, value in (usual | change).items() if name in op.parameters}
     with hybrid.use(backend), pytest.raises((TypeError, ValueError, RuntimeError), match=message):
         op(**{name: value.to(device) if torch.is_tensor(value) else value for name, value in arguments.items()})
+
+
+def test_a_very_low_temperature_makes_the_top_label_certain(device):
+    make, identity = Make(device), torch.eye(70, device=device)
+    logits = make(4, 70) * 10
+    found = with_gradients(lambda x: ops.linear_log_probs(x, identity, logits.argmax(1), temperature=3e-7), [logits])
+    assert not any(each.any() for each in found)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from hybrid.kernels.numeric import INF, tanh
+from hybrid.kernels.numeric import INF, rounded_product, tanh
 from hybrid.ops.losses.head import Bend
 
 
@@ -20,7 +20,8 @@ def bent(x: tl.tensor, inner: tl.tensor, outer: tl.tensor, PRECISE: tl.constexpr
     if inner is not None:
         x = tanh(x * tl.cast(inner, x.dtype), PRECISE)
     if outer is not None:
-        x = x * tl.cast(outer, x.dtype)
+        # Fused, the largest logit less the stored peak would not be 0, which a low temperature makes visible.
+        x = rounded_product(x, tl.cast(outer, x.dtype))
     return x
 
 

@@ -37,7 +37,7 @@ from hybrid.ops.losses.moment_kernels import (
 from hybrid.runtime.strides import Operand, accumulator, allocator
 
 # With two operands, half as many parts as cross entropy's fill a thread's registers.
-FORWARD = Budget(parts=4, widest=8192, chunk=8192, chunk_parts=4)
+FORWARD = Budget(parts=4, widest=4096, chunk=4096, chunk_parts=4)
 BACKWARD = Budget(parts=2, widest=2048, chunk=2048, chunk_parts=2)
 
 

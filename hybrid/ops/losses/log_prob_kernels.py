@@ -14,7 +14,7 @@ from torch import Tensor
 from hybrid.kernels import rows
 from hybrid.kernels.launch import Constants, Example, prepare
 from hybrid.kernels.numeric import INF, exp
-from hybrid.kernels.rows import Shape, load, place, store
+from hybrid.kernels.rows import Budget, Shape, load, place, store
 from hybrid.ops.losses import log_prob_steps as layout
 from hybrid.ops.losses.bend_kernels import bend_tile, bent, factors, slope
 from hybrid.ops.losses.head import Bend
@@ -32,6 +32,8 @@ from hybrid.ops.losses.moment_kernels import (
     weighted,
 )
 from hybrid.runtime.strides import Operand, accumulator, allocator
+
+WITH_METRICS = Budget(parts=4, widest=4096, chunk=4096, chunk_parts=4)  # they take registers of their own
 
 
 @triton.jit(do_not_specialize=["chunks", "ignored"])
@@ -137,7 +139,7 @@ def plan_forward(
 ) -> Callable[..., Tensor]:
     wide, numbers = accumulator(logits.dtype), factors(bend)
     allocate = allocator(logits.device, [layout.HEIGHT, len(logits)], wide)
-    cover = rows.cover(logits.shape, 1, {"logits": Operand.of(logits)}, FORWARD)
+    cover = rows.cover(logits.shape, 1, {"logits": Operand.of(logits)}, WITH_METRICS if metrics else FORWARD)
     examples: list[Example] = [wide, logits, target, *numbers]
     options = {"ignored": ignore_index, "ENTROPY": entropy, "METRICS": metrics, "PRECISE": logits.itemsize > 2}
     launch = prepare(
@@ -159,9 +161,9 @@ def plan_backward(
     cover, numbers = rows.cover(logits.shape, 1, {"logits": Operand.of(logits)}, BACKWARD), factors(bend)
     examples: list[Example] = [logits, target, statistics, grad, entropy_grad, *numbers]
     at = Constants(peak=layout.PEAK, log_total=layout.LOG_TOTAL, entropy=layout.ENTROPY)
-    options = {"ignored": ignore_index, "pitch": statistics.stride(0), "AT": at, "PRECISE": logits.itemsize > 2}
-    programs = cover.tiles * cover.chunks
-    launch = prepare(log_prob_backward, logits.device, programs, examples, warps=cover.warps, **options, **cover.fixed)
+    options: dict[str, Any] = {"ignored": ignore_index, "pitch": statistics.stride(0), "AT": at}
+    options |= {"warps": cover.warps, "PRECISE": logits.itemsize > 2, **cover.fixed}
+    launch = prepare(log_prob_backward, logits.device, cover.tiles * cover.chunks, examples, **options)
 
     def run(
         logits: Tensor, target: Tensor, statistics: Tensor, grad: Tensor, entropy_grad: Any, *options: Any
