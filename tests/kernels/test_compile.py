@@ -12,9 +12,12 @@ from tests.kernels.cards import CARDS
 # Ops that differ only in a formula are spread over the builds, to keep this quick.
 BUILDS = [
     (90, "bfloat16", ["fill_", "copy_", "sum", "argmax", "softmax", "rms_norm", "swiglu", "rope", "gemm"]),
-    (86, "bfloat16", ["linear_log_probs", "linear_kl_div"]),
     (90, "float32", ["amin", "logsumexp", "cross_entropy", "layer_norm", "gemm"]),
-    (80, "float32", ["axpy", "mean", "log_softmax", "geglu", "linear_cross_entropy"]),
+    (
+        80,
+        "float32",
+        ["axpy", "mean", "log_softmax", "geglu", "linear_cross_entropy", "linear_log_probs", "linear_kl_div"],
+    ),
     (80, "float64", ["amax", "var", "add_rms_norm", "gemm"]),
 ]
 
