@@ -73,6 +73,13 @@ def test_small_steps_move_bfloat16_weights_also_after_resuming(make, device, tmp
     assert (resumed["lm_head.weight"] != whole["lm_head.weight"])[large].any()
 
 
+def test_master_weights_reach_the_optimizer(make, device):
+    trainer = make(model=build(device, num_hidden_layers=1).bfloat16(), settings={"max_steps": 1})
+    hybrid.patch_trainer(trainer, master_weights=True)
+    trainer.train()
+    assert {state["exp_avg"].dtype for state in trainer.optimizer.state.values()} == {torch.float32}
+
+
 def test_a_subclass_keeps_its_groups_and_its_logits(make):
     class Own(Trainer):
         def create_optimizer(self, model=None):

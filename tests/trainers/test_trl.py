@@ -161,3 +161,12 @@ def test_an_unpatched_model_still_trains(device, tmp_path):
     with hybrid.record() as calls:
         torch.testing.assert_close(outcome(trainer), expected)
     assert not calls["flat_attention"]
+
+
+def test_offloading_activations_turns_the_graphs_off(device, tmp_path):
+    trainer = sft(device, tmp_path, max_steps=1)
+    trainer.args.activation_offloading = True  # only now, since TRL's offloading needs a GPU
+    report = hybrid.patch_trainer(trainer)
+    with hybrid.record() as calls:
+        trainer.train()
+    assert calls["flat_attention_backward"] and not calls["flat_stack_graph"] and "offloads" in str(report)
