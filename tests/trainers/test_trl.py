@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hybrid
+from hybrid.models.flat import backbone
 from hybrid.models.flat import tokens as layout
 from tests.models.tiny import build, transformers
 from tests.trainers.runs import SETTINGS, assert_all_ours, assert_follows_stock, outcome, samples, tokenizer, tokens
@@ -110,6 +111,18 @@ def test_dpo(device, tmp_path, computed_padding, lora):
     assert_all_ours(trainer, report, calls)
     assert_dropped_all_padding(computed_padding)
     assert ("ref_model.model" in report.replaced) != lora and not report.notes and not calls["rope"]
+
+
+def test_turning_adapters_and_checkpointing_off_and_on_reads_the_modules_only_once(device, tmp_path, monkeypatch):
+    stacks, stack = [], backbone.Stack
+    monkeypatch.setattr(backbone, "Stack", lambda *args: stacks.append(stack(*args)) or stacks[-1])
+    data = datasets.Dataset.from_dict({"prompt": texts(3, 6), "chosen": texts(5, 1), "rejected": texts(2, 4)})
+    arguments = trl.DPOConfig(str(tmp_path), **SETTINGS | {"eval_strategy": "no"})
+    given = {"train_dataset": data, "processing_class": tokenizer(), "peft_config": adapters(True)}
+    hybrid.patch_trainer(trainer := trl.DPOTrainer(build(device), None, arguments, **given))
+    stacks.clear()
+    trainer.train()
+    assert len(stacks) == 2
 
 
 def prompts():

@@ -22,6 +22,7 @@ from hybrid.runtime import private
 
 READ = "hybrid_read"  # by this keyword, a fused loss says which positions of the output it reads
 Read = Callable[[], np.ndarray]
+MOST_STACKS = 4  # training and evaluation, with the adapters on and off
 HOST_BOUND = 3 << 22  # up to this many hidden values, the GPU runs a layer sooner than the host launches it
 
 
@@ -31,11 +32,17 @@ class Runner:
     def __init__(self, unpad: bool | None, graphs: bool, notes: dict[str, str] | None = None) -> None:
         self.unpad, self.graphs, self.notes = unpad, Graphs() if graphs else None, {} if notes is None else notes
         self.stack: Stack | None = None
+        self.stacks: list[Stack] = []  # the recent ones, latest first
 
     def current_stack(self, backbone: Any, found: Backbone) -> Stack:
-        if self.stack is None or not self.stack.holds(backbone, found):
-            self.stack = Stack(backbone, found)
-        return self.stack
+        """Reading the modules anew takes longer than a step, and DPO turns the adapters off and on in each."""
+        stack = next((each for each in self.stacks if each.holds(backbone, found)), None)
+        if stack is None:
+            stack, weights = Stack(backbone, found), set(map(id, backbone.parameters()))
+            self.stacks = [each for each in self.stacks if each.steps and weights.issuperset(map(id, each.tensors))]
+        self.stacks = [stack, *(each for each in self.stacks if each is not stack)][:MOST_STACKS]
+        self.stack = stack
+        return stack
 
 
 def _runner(backbone: Any) -> Runner:

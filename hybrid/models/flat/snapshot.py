@@ -1,5 +1,6 @@
 """Tells quickly whether anything about some modules has changed: a hook, a part, a setting, a weight's place."""
 
+import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -8,6 +9,16 @@ from torch import Tensor, nn
 
 _CONTAINERS = (dict, list, set)
 _facts_of = operator.attrgetter("requires_grad", "dtype", "shape")
+
+
+class _SameCall:
+    """Equals any partial that makes the same call: each time checkpointing is turned on, a layer gets a new one."""
+
+    def __init__(self, call: functools.partial) -> None:
+        self.parts = call.func, call.args, dict(call.keywords)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is functools.partial and (other.func, other.args, other.keywords) == self.parts
 
 
 class Snapshot:
@@ -19,7 +30,9 @@ class Snapshot:
         attributes = list(map(vars, (*modules, *configs.values())))
         inner = [value for table in attributes for value in table.values() if isinstance(value, _CONTAINERS)]
         self.empty, self.filled = [each for each in inner if not each], attributes + [each for each in inner if each]
-        self.copies = [each.copy() for each in self.filled]
+        self.copies: list[Any] = [each.copy() for each in self.filled]
+        for table in self.copies[: len(attributes)]:
+            table.update({name: _SameCall(each) for name, each in table.items() if type(each) is functools.partial})
 
     def holds(self) -> bool:
         try:
