@@ -1,6 +1,7 @@
 """A causal language model's forward that goes from hidden states to the loss without holding the logits."""
 
 import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -31,8 +32,9 @@ def obstacle(found: Head, model: Any, between_calls: bool = False) -> str | None
     gathered_later = between_calls and is_unaltered_linear(head) and sharded.has_plain_shards(head.weight)
     if not (gathered_later or is_plain_linear(head) or sharded.is_sharded_linear(head)):
         return f"{found.path[-1]} is hooked, adapted, quantized or tensor-parallel"
-    if not all(map(is_unaltered, between)):
-        return f"a module around {found.path[-1]} is hooked"
+    for module, forward in zip(between, found.inner_forwards, strict=True):
+        if not is_unaltered(module) or type(module).forward is not forward:
+            return f"a module around {found.path[-1]} is hooked or changed"
     if model.loss_function is not found.loss_function:
         return "the model has its own loss_function"
     return None
@@ -45,7 +47,7 @@ class Targets:
         self.ignored, self.shape, target = options.get("ignore_index", -100), shape, options.get("shift_labels")
         self.given = labels, target
         self.labels = functional.pad(labels[..., 1:], (0, 1), value=self.ignored) if target is None else target
-        if self.labels.numel() != shape[0] * shape[1]:
+        if self.labels.numel() != math.prod(shape):
             raise ValueError(f"labels of shape {tuple(self.labels.shape)} do not match {shape} tokens")
         readable = not torch.compiler.is_compiling() and not obstacles.is_traced_or_captured()
         self.on_host = tokens.OnHost(self.labels) if readable and obstacles.is_ordinary(self.labels) else None
@@ -92,7 +94,8 @@ def causal_lm_forward(found: Head, model: Any, *args: Any, **kwargs: Any) -> Any
     backbone: Any = getattr(model, found.backbone) if found.backbone else None
     unpads = backbone is not None and _only_we_read(backbone)
     # Before the backbone, so that the labels reach the host while the GPU still has nothing queued.
-    targets = Targets(labels, inputs, tuple((given if unpads else labels).shape[:2]))
+    shifted = labels if inputs.get("shift_labels") is None else inputs["shift_labels"]
+    targets = Targets(labels, inputs, tuple((given if unpads else shifted).shape[:2]))
     replaced: dict[Any, Any] = {"loss_function": functools.partial(_loss_function, found, model, targets)}
     if unpads:
         replaced[found.backbone] = View(backbone, {}, functools.partial(backbone, **{READ: targets.labelled}))

@@ -17,6 +17,7 @@ class Rotation(NamedTuple):
     partial: bool = False  # the angles may be narrower than a head
     widens: bool = False  # wider angles widen the result
     moves_heads: bool = False  # it takes `unsqueeze_dim`
+    unbatched: bool = False  # it also takes [tokens, heads, dim], as in vision towers
 
     def fits(self, args: tuple[Any, ...], heads: int) -> bool:
         """Whether a call has the shapes that were compared. The model's function may broadcast others."""

@@ -59,6 +59,7 @@ OF_TYPE = {
     "chameleon": {"vocabulary_map": {"<image>": 90}},
     "cosmos3_edge_text": _sections(2, 3, 3),
     "cohere_compass_text": {"rope_parameters": {"full_attention": _sections(2, 3, 3)["rope_parameters"]}},
+    "cpmant": {"init_std": 0.02},  # at its default of 1, rounding errors are amplified
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots1": {"n_shared_experts": 1},
     "falcon_h1": {"mamba_d_ssm": 64},

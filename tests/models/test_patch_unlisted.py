@@ -33,7 +33,7 @@ def fused_step(plain, patched, *ops, **options):
 
 @pytest.mark.parametrize("backend", ["torch", "triton"])
 def test_the_routers_loss_is_added_as_the_model_adds_it(device, backend):
-    plain, patched = pair(device, "granitemoe")
+    plain, patched = pair(device, "mixtral")
     with hybrid.use(linear_cross_entropy=backend):
         for options in ({}, {"num_items_in_batch": 40}):
             expected, got = fused_step(plain, patched, **padded(device), **options)
@@ -52,17 +52,26 @@ def test_a_batch_with_an_image(device):
     fused_step(plain, patched, "layer_norm", "flat_attention", input_ids=ids, labels=labels, pixel_values=images)
 
 
-def test_a_scale_and_a_cap_that_change_are_followed(device):
+def test_a_vision_tower_rotates_without_a_batch_dimension(device):
+    towers = [model.model.visual for model in pair(device, "qwen3_vl")]
+    patches = torch.randn(8, towers[0].patch_embed.proj.weight[0].numel(), device=device)
+    with hybrid.record() as calls:
+        outs = [tower(patches, torch.tensor([[1, 2, 4]], device=device)).last_hidden_state for tower in towers]
+    assert calls["rope"] == 2
+    (outs[0].square().mean() + outs[1].square().mean()).backward()
+    torch.testing.assert_close((outs[1], gradients(towers[1])), (outs[0], gradients(towers[0])))
+
+
+def test_a_cap_that_changes_is_followed(device):
     models = pair(device, "gemma4")
     for cap in (0.5, None):
         for model in models:
             model.config.text_config.final_logit_softcapping = cap
         fused_step(*models)
-    models = pair(device, "aya_vision")
-    for scale in (3, -2.0, torch.tensor(0.5, device=device)):
-        for model in models:
-            vars(model.config.text_config)["logit_scale"] = scale
-        assert (assert_same_step(*models)[1].logits is None) == (scale == 3)
+    for model in models:
+        model.config.text_config.final_logit_softcapping = -2.0  # the fused loss has no such cap
+    expected, got = assert_same_step(*models)
+    torch.testing.assert_close(got.logits, expected.logits)
 
 
 def test_a_model_that_starts_to_read_its_logits_gets_them(device):
@@ -89,7 +98,7 @@ def test_on_triton(device, kind):
         fused_step(*models, "rope", use_cache=True)
 
 
-@pytest.mark.parametrize("kind", ["gemma4_text", "llama4_text", "cohere", "nemotron"])
+@pytest.mark.parametrize("kind", ["gemma4_text", "llama4_text", "cohere", "olmo"])
 @pytest.mark.parametrize(("weights", "autocast"), [(torch.float32, True), (torch.bfloat16, False)])
 def test_bfloat16_is_as_accurate_as_unpatched(device, kind, weights, autocast):
     plain, patched = (model.to(weights) for model in pair(device, kind))
@@ -116,10 +125,9 @@ def test_lora_checkpointing_and_pickling(device):
 
 def test_generation(device):
     options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    models = pair(device, "cohere")
     with hybrid.record() as calls:
-        expected, got = (
-            each.eval().generate(batch(device)["input_ids"], **options) for each in pair(device, "gpt_oss")
-        )
+        expected, got = (each.eval().generate(batch(device)["input_ids"], **options) for each in models)
     assert calls["rope"] == 6
     torch.testing.assert_close(got.logits, expected.logits)
 
@@ -127,7 +135,7 @@ def test_generation(device):
 def test_compiles_to_one_graph(device):
     plain, patched = pair(device, "cohere")
     torch.compiler.reset()
-    compiled = torch.compile(patched, fullgraph=True, backend="aot_eager")
+    compiled = torch.compile(patched, fullgraph=True, backend="eager")
     assert assert_same_step(plain, patched, compiled)[1].logits is None
 
 

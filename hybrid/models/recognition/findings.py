@@ -62,7 +62,7 @@ def takes_one_input(module: nn.Module) -> bool:
 def examine(module: Any, compare: Compare) -> Finding:
     """`compare(module)`, which runs once for all modules of the same class, code, settings and shape."""
     kind = own_class(module)
-    names, code = _read_by(kind)
+    names, code = read_by(kind)
     foreign = [(name, value) for _, name, value in code if not is_stock(value)]
     doubt = next((name for name, value in foreign if not _can_vouch_for(value, module)), None)
     # A user's code may read a default, of the class or of getattr, that the instance overrides later.
@@ -135,7 +135,7 @@ def _names_in(code: types.CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union(*inner, (each for each in code.co_consts if isinstance(each, str)))
 
 
-def _read_by(kind: type) -> tuple[set[str], tuple[tuple[Any, str, Any], ...]]:
+def read_by(kind: type) -> tuple[set[str], tuple[tuple[Any, str, Any], ...]]:
     """The names that the class's forward reads, and the methods and functions among them, with those that they read."""
     names: set[str] = set()
     code: dict[tuple[Any, str], Any] = {}

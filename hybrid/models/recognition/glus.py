@@ -41,6 +41,8 @@ def compare_glu(mlp: nn.Module) -> Glu | str:
     others = [name for name, _ in mlp.named_children() if name not in projections]
     if len(projections) not in (2, 3) or len(others) > 1 or not takes_one_input(mlp):
         return differs(mlp)
+    if [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]:
+        return differs(mlp)
     x = of_many_sizes(6)
 
     def same(form: Glu) -> bool:

@@ -9,7 +9,7 @@ from torch.nn import functional
 from hybrid.models.lazy_logits import LazyLogits, with_lazy_head
 from hybrid.models.recognition.decoder import positional_parameters
 from hybrid.models.recognition.findings import own_class
-from hybrid.models.recognition.origins import stores_on_self
+from hybrid.models.recognition.origins import is_stock, stores_on_self
 from hybrid.models.recognition.stand_ins import alike, linear, random, stand_in
 
 _READS_LOGITS = "its loss is not transformers' cross entropy of its head's scaled or capped logits"
@@ -18,6 +18,7 @@ _READS_LOGITS = "its loss is not transformers' cross entropy of its head's scale
 class Head(NamedTuple):
     parameters: tuple[str, ...]  # of the model's forward
     path: tuple[str, ...]  # from the model to its head
+    inner_forwards: tuple[Any, ...]  # of the modules on the way
     backbone: str | None  # a child whose output is read only where the call has a label
     loss_function: Any
 
@@ -67,7 +68,8 @@ def compare_head(model: Any) -> Head | str:
 
     path, parameters, values = _path_to_head(model), positional_parameters(model), random(30)
     owners = [model.get_submodule(".".join(path[:depth])) for depth in range(len(path))]
-    if "labels" not in parameters or any(stores_on_self(own_class(each).forward) for each in owners):
+    forwards = tuple(own_class(each).forward for each in owners)
+    if "labels" not in parameters or not all(map(is_stock, forwards)) or any(map(stores_on_self, forwards)):
         return _READS_LOGITS
     classes = getattr(model.get_output_embeddings(), "out_features", None) or model.config.get_text_config().vocab_size
     head, hidden = linear(3, classes), 4 * values.view(2, 5, 3)
@@ -87,6 +89,8 @@ def compare_head(model: Any) -> Head | str:
             return total / (passed.get("num_items_in_batch") or (target >= 0).sum())
 
         inputs = {"input_ids": given.abs() % 3, "labels": given, "return_dict": True, **options}
+        if "output_router_logits" in parameters:  # the stand-in has no router
+            inputs["output_router_logits"] = False
         theirs, ours = twin.forward(**inputs), with_lazy_head(twin, path, {"loss_function": our_loss})(**inputs)
         lazy = bool(fused) and ours.logits is fused.pop() and ours.logits.value is None
         return lazy and alike(theirs.loss, ours.loss, [values])
@@ -94,4 +98,5 @@ def compare_head(model: Any) -> Head | str:
     if not (same() and same(shift_labels=given, num_items_in_batch=3)):
         return _READS_LOGITS
     called = [name for name, each in twin.named_children() if isinstance(each, _Part) and each.calls]
-    return Head(parameters, path, called[0] if all(direct) and len(called) == 1 else None, ForCausalLMLoss)
+    backbone = called[0] if all(direct) and len(called) == 1 else None
+    return Head(parameters, path, forwards[1:], backbone, ForCausalLMLoss)

@@ -90,6 +90,8 @@ MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
 def compare_mlp(mlp: nn.Module) -> bool | str:
     if {name for name, _ in mlp.named_children()} != set(MLP_PARTS) or not takes_one_input(mlp):
         return differs(mlp)
+    if [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]:
+        return differs(mlp)
     gate, up, down, activation = parts = linear(6, 8), linear(6, 8), linear(8, 6), bend(8)
     twin, x = stand_in(mlp, **dict(zip(MLP_PARTS, parts, strict=True))), of_many_sizes(6)
     ours = down(activation(gate(x)) * up(x))

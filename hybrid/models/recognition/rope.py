@@ -1,5 +1,6 @@
 """For an attention module that is not like ours: which of the functions that it calls are rotations."""
 
+import functools
 import inspect
 import itertools
 import re
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hybrid import ops
-from hybrid.models.recognition.findings import own_class
+from hybrid.models.recognition.findings import own_class, read_by
 from hybrid.models.recognition.stand_ins import alike, random
 from hybrid.models.rotations import Rotation
 
@@ -46,7 +47,9 @@ def _agrees(function: Callable[..., Any], form: Rotation, width: int = 12, batch
     )
 
 
-def _rotation_of(function: Callable[..., Any]) -> Rotation | None:
+@functools.lru_cache(256)
+def _rotation_of(function: Callable[..., Any], code: Any) -> Rotation | None:
+    """Once for all layers, whose other settings differ. `code` has the helpers that it may call."""
     form = next((form for form in _forms() if _agrees(function, form) and _agrees(function, form, batch=1)), None)
     if form is None:
         return None
@@ -54,11 +57,18 @@ def _rotation_of(function: Callable[..., Any]) -> Rotation | None:
     args = _arguments(form, form.heads, 12, 2)
     narrow = [x.bfloat16() for x in args[: form.tensors]]
     widens = _each(function(*narrow, *args[form.tensors :]))[0].dtype != torch.bfloat16
-    return form._replace(partial=_agrees(function, form, width=8), widens=widens, moves_heads=all(moves))
+    partial = _agrees(function, form, width=8)
+
+    def without_batch(*args: Tensor) -> tuple[Tensor, ...]:
+        samples = [function(*sample) for sample in zip(*args, strict=True)]
+        return tuple(map(torch.stack, zip(*samples, strict=True)))
+
+    unbatched = form.tensors == 2 and _agrees(without_batch, form, width=8 if partial else 12)
+    return form._replace(partial=partial, widens=widens, moves_heads=all(moves), unbatched=unbatched)
 
 
 def compare_rope(attention: nn.Module) -> tuple[tuple[str, Rotation], ...] | str:
-    forward = inspect.unwrap(own_class(attention).forward)
+    forward, code = inspect.unwrap(own_class(attention).forward), read_by(own_class(attention))[1]
     names = [name for name in forward.__code__.co_names if _LIKELY.match(name) and name in forward.__globals__]
-    found = tuple((name, form) for name in names if (form := _rotation_of(forward.__globals__[name])))
+    found = tuple((name, form) for name in names if (form := _rotation_of(forward.__globals__[name], code)))
     return found or f"{own_class(attention).__name__} calls no rope that is like ours"

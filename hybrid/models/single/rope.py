@@ -29,6 +29,10 @@ def _rotate(form: Rotation, home: dict[str, Any], name: str, /, *args: Any, **op
     heads = options.get("unsqueeze_dim", form.heads)
     if options.keys() <= ({"unsqueeze_dim"} if form.moves_heads else set()) and form.fits(args, heads):
         return form.apply(ops.rope, args, heads)
+    if form.unbatched and not options and all(type(each) is torch.Tensor for each in args):
+        batched = tuple(each.unsqueeze(0) for each in args)
+        if form.fits(batched, heads):
+            return tuple(each.squeeze(0) for each in form.apply(ops.rope, batched, heads))
     return home[name](*args, **options)
 
 
