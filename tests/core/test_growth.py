@@ -20,9 +20,9 @@ def register(monkeypatch):
     registry.forget_plans()
 
 
-def served_by_mine(op, *args):
+def served_by_mine(op, *args, **options):
     with hybrid.record() as calls:
-        torch.testing.assert_close(op(*args), op.reference(*args))
+        torch.testing.assert_close(op(*args, **options), op.reference(*args, **options))
     return bool(calls.backends[op.name]["torch:mine"])
 
 
@@ -49,6 +49,15 @@ def test_an_older_kernel_is_spared_a_new_form_of_its_arguments(register):
     register(ops.swiglu, lambda gate, up: F.silu(gate) * up)
     x = torch.randn(3, 8)
     assert served_by_mine(ops.swiglu, x, x) and not served_by_mine(ops.swiglu, x)
+
+
+def test_an_older_kernel_keeps_its_keywords(register):
+    def mine(x, matrix, target, *, linear_bias, weight, reduction, ignore_index, label_smoothing, options, dtype):
+        return F.cross_entropy(F.linear(x, matrix, linear_bias), target, reduction=reduction)
+
+    register(op := ops.linear_cross_entropy, mine)
+    args = torch.randn(3, 8), torch.randn(5, 8), torch.arange(3)
+    assert served_by_mine(op, *args, reduction="sum") and not served_by_mine(op, *args, softcap=2.0)
 
 
 def test_tuned_choices_keep_their_keys():

@@ -76,7 +76,8 @@ def test_a_result_keeps_its_members(call):
 def test_an_op_keeps_its_name_module_and_parameters(name):
     released = API["ops"][name]
     assert hybrid.registry.list(module=released["module"], op=name)
-    assert not parameter_breaks(released["parameters"], surface.parameters(surface.op_named(name)))
+    assert not parameter_breaks(released["parameters"], surface.parameters(op := surface.op_named(name)))
+    assert len(op.older.parameters if op.older else op.parameters) == len(released["parameters"]), "declare its growth"
 
 
 def test_ops_keep_their_methods():

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
 from hybrid.ops.losses import driver, gradients, head, skipping, steps
@@ -211,6 +212,7 @@ linear_cross_entropy = define_op(
     autocast=_autocast,
     samples=_samples,
     bench=_bench,
+    growth=Growth(("logit_scale", "softcap", "z_loss", "skip_ignored")),
 )
 
 

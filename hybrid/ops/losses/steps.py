@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
 from hybrid.ops.losses.head import Bend, bent, slope
@@ -103,9 +104,16 @@ def _gradient_samples(make: Make) -> Iterator[tuple[Any, ...]]:
         yield logits, target, weight, found, make(target.numel()), found[WEIGHT].sum(), *options, None, bend
 
 
-statistics = define_op("cross_entropy_statistics", _statistics, module="steps", samples=_samples)
+statistics = define_op(
+    "cross_entropy_statistics", _statistics, module="steps", samples=_samples, growth=Growth(("bend", "z_loss"))
+)
 logit_gradients = define_op(
-    "cross_entropy_backward", _logit_gradients, module="steps", mutates=["out"], samples=_gradient_samples
+    "cross_entropy_backward",
+    _logit_gradients,
+    module="steps",
+    mutates=["out"],
+    samples=_gradient_samples,
+    growth=Growth(("bend",)),
 )
 scale_ = define_op(
     "scale_",
