@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from hybrid.core import signatures
 from hybrid.core.growth import Growth, Older
 from hybrid.core.plans import PlanCache
 from hybrid.core.registry import KernelEntry
@@ -58,31 +59,17 @@ class Declaration:
         self.saves = saves if callable(saves) else frozenset(everything if saves is None else saves)
         self.composite: KernelEntry | None = None
         self.replaced = False
-        self.backward_takes_needed = backward is not None and "needed" in _keyword_only(backward)
+        self.backward_takes_needed = backward is not None and "needed" in signatures.keyword_only(backward)
         self.backward_by_position = backward and self.by_position(backward, leading=2)
         self.call_reference = self.by_position(reference)
         self.plans, self.cannot_launch = PlanCache((module, name)), PlanCache((module, name))
 
     def by_position(self, function: Function, leading: int = 0) -> Function:
-        """`function`, taking the op's keyword-only arguments by position too, after `leading` others."""
-        keywords = [name for name in _keyword_only(function) if name in self.parameters]
-        if not keywords:
-            return function
-        first = leading + len(self.parameters) - len(keywords)
-
-        def positional(*args: Any, **extra: Any) -> Any:
-            return function(*args[:first], **dict(zip(keywords, args[first:], strict=True)), **extra)
-
-        return positional
+        return signatures.by_position(function, self.parameters, leading)
 
     def written(self, args: Sequence[Any]) -> list[int]:
         """The positions of the arguments that this call writes to."""
         return [position for position in self.mutates if args[position] is not None]
-
-
-def _keyword_only(function: Function) -> list[str]:
-    parameters = inspect.signature(function).parameters
-    return [name for name, parameter in parameters.items() if parameter.kind is parameter.KEYWORD_ONLY]
 
 
 def _plain_signature(name: str, reference: Function) -> inspect.Signature:

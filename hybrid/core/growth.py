@@ -1,11 +1,12 @@
 """An op of ours may gain options. Kernels that users wrote before then go on serving the calls that use none."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-Function = Callable[..., Any]
+from hybrid.core.signatures import Function, by_position
 
 
 class Growth(NamedTuple):
@@ -18,7 +19,7 @@ class Older:
 
     def __init__(self, signature: inspect.Signature, growth: Growth) -> None:
         self.growth, every = growth, list(signature.parameters.values())
-        self.parameters = every[: len(every) - len(growth.added)]
+        self.parameters = [each.name for each in every[: len(every) - len(growth.added)]]
         self.defaults = {each.name: each.default for each in every[len(self.parameters) :]}
         assert tuple(self.defaults) == growth.added
 
@@ -34,14 +35,10 @@ class Older:
 
     def calling(self, function: Function) -> Function:
         """`function`, taking all of today's arguments by position."""
-        try:
-            own = inspect.signature(function).parameters.values()
-        except ValueError:
-            own = ()  # type: ignore[assignment]
-        names = {each.name for each in self.parameters}
-        keywords = [each.name for each in own if each.kind is each.KEYWORD_ONLY and each.name in names]
-        first = len(self.parameters) - len(keywords)
-        return lambda *args: function(*args[:first], **dict(zip(keywords, args[first:], strict=False)))
+        count = len(self.parameters)
+        with contextlib.suppress(ValueError):  # a builtin may have no signature
+            function = by_position(function, self.parameters)
+        return lambda *args: function(*args[:count])
 
     def planning(self, plan: Function) -> Function:
         count, older = len(self.parameters), self.calling(plan)

@@ -75,7 +75,7 @@ class Targets:
         return functional.pad(hidden.index_select(0, index[: len(rows)]), (0, 0, 0, count - len(rows))), labels
 
 
-def _only_we_read(backbone: Any) -> bool:
+def only_we_read(backbone: Any) -> bool:
     patch = patch_of(backbone)
     ours = patch is not None and patch.role == "backbone" and isinstance(vars(backbone).get("forward"), Method)
     return ours and sharded.has_only_fsdp_hooks(backbone) and not isinstance(patch.found(backbone), str)  # type: ignore[union-attr]
@@ -92,7 +92,7 @@ def causal_lm_forward(found: Head, model: Any, *args: Any, **kwargs: Any) -> Any
     if not only_loss or not batched or obstacle(found, model):
         return type(model).forward(model, *args, **kwargs)
     backbone: Any = getattr(model, found.backbone) if found.backbone else None
-    unpads = backbone is not None and _only_we_read(backbone)
+    unpads = backbone is not None and only_we_read(backbone)
     # Before the backbone, so that the labels reach the host while the GPU still has nothing queued.
     shifted = labels if inputs.get("shift_labels") is None else inputs["shift_labels"]
     targets = Targets(labels, inputs, tuple((given if unpads else shifted).shape[:2]))

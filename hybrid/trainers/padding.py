@@ -26,7 +26,7 @@ def _flat_backbone(model: Any) -> nn.Module | None:
             return None
         model = model.get_base_model()
     backbone = getattr(model, "base_model", model)
-    return backbone if causal_lm._only_we_read(backbone) else None
+    return backbone if causal_lm.only_we_read(backbone) else None
 
 
 def watch_trl_head(model: nn.Module) -> None:

@@ -31,7 +31,6 @@ class Runner:
 
     def __init__(self, unpad: bool | None, graphs: bool, notes: dict[str, str] | None = None) -> None:
         self.unpad, self.graphs, self.notes = unpad, Graphs() if graphs else None, {} if notes is None else notes
-        self.stack: Stack | None = None
         self.stacks: list[Stack] = []  # the recent ones, latest first
 
     def current_stack(self, backbone: Any, found: Backbone) -> Stack:
@@ -41,7 +40,6 @@ class Runner:
             stack, weights = Stack(backbone, found), set(map(id, backbone.parameters()))
             self.stacks = [each for each in self.stacks if each.steps and weights.issuperset(map(id, each.tensors))]
         self.stacks = [stack, *(each for each in self.stacks if each is not stack)][:MOST_STACKS]
-        self.stack = stack
         return stack
 
 
@@ -128,7 +126,7 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     graphs = runner.graphs
     if graphs and (obstacle := graphs.obstacle(stack, dtype)):
         graphs, runner.notes[obstacle] = None, "the stack runs without graphs"
-    starts, visible, computed = _positions(runner, backbone, on_host, read, cached, x.shape[:2])
+    starts, visible, computed = _positions(runner, stack, backbone, on_host, read, cached, x.shape[:2])
     real = int(computed.sum())
     count = tokens.bucket_of(real) if graphs else tokens.rounded(real, x.device)
     flat = tokens.lay_out(starts, visible, computed, count, stack.windows, x.device)
@@ -163,7 +161,13 @@ def _product_dtype(stack: Stack, x: Tensor) -> torch.dtype:
 
 
 def _positions(
-    runner: Runner, backbone: Any, on_host: dict[str, OnHost], read: Read | None, cached: bool, shape: torch.Size
+    runner: Runner,
+    stack: Stack,
+    backbone: Any,
+    on_host: dict[str, OnHost],
+    read: Read | None,
+    cached: bool,
+    shape: torch.Size,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Which positions start a sample, which are keys, and which must be computed. This is what waits for the GPU."""
     attention, everything = backbone.config._attn_implementation or "eager", np.ones(shape, bool)
@@ -190,17 +194,16 @@ def _positions(
         computed = visible | read() if read else visible if runner.unpad else everything
     # What a masked position holds is an accident of the attention function. Ours is sdpa's, and so is eager
     # attention's wherever the position sees a key.
-    if attention != "sdpa" and (computed & (_blind(runner, visible) if attention == "eager" else ~visible)).any():
+    if attention != "sdpa" and (computed & (_blind(stack, visible) if attention == "eager" else ~visible)).any():
         raise Unfit(f"padded positions are read, with {attention} attention")
     return starts, visible, computed
 
 
-def _blind(runner: Runner, visible: np.ndarray) -> np.ndarray:
+def _blind(stack: Stack, visible: np.ndarray) -> np.ndarray:
     """The positions that see no key in some layer."""
-    assert runner.stack is not None
     place = np.arange(visible.shape[1])
     latest = np.maximum.accumulate(np.where(visible, place, -len(place)), 1)
-    return place - latest >= min(len(place), *(window or len(place) for window in runner.stack.windows))
+    return place - latest >= min(len(place), *(window or len(place) for window in stack.windows))
 
 
 def _run(stack: Stack, graphs: Graphs | None, backbone: Any, batch: Batch, flat: Tokens, x: Tensor) -> Tensor:

@@ -62,7 +62,9 @@ class Stack:
         self.parts = backbone.layers, backbone.norm
         self.code: list[Any] = []
         try:
-            self._check_norm(backbone.norm)
+            # It gets flat tokens, so it must treat each by itself.
+            if isinstance(why := self.examined(backbone.norm, parts.compare_norm, may_be_sharded=True), str):
+                raise Unfit(f"norm {why}")
             if len(backbone.layers) != len(found.windows) or not found.windows:
                 raise Unfit("it has another number of layers than its config")
             self.steps = [_Reader(self, index).step() for index in range(len(found.windows))]
@@ -78,16 +80,15 @@ class Stack:
         self.device = self.tensors[0].device if self.tensors else None
         self.snapshot = Snapshot([*backbone.layers.modules(), backbone.norm], self.code)
 
-    def _check_norm(self, norm: nn.Module) -> None:
-        """It gets flat tokens, so it must treat each by itself."""
-        if not has_only_fsdp_hooks(norm):
-            raise Unfit("norm is hooked")
-        if not has_own_forward(norm):
-            raise Unfit("norm has a forward that something else has set")
-        finding = examine(norm, parts.compare_norm)
+    def examined(self, module: nn.Module, compare: Compare, may_be_sharded: bool) -> Any:
+        """What the comparison found, or as a text, why the module does not fit. Its code is watched from now on."""
+        if hooks_of(module) and not (may_be_sharded and has_only_fsdp_hooks(module)):
+            return "is hooked"
+        if not has_own_forward(module):
+            return "has a forward that something else has set"
+        finding = examine(module, compare)
         self.code += finding.code
-        if isinstance(finding.value, str):
-            raise Unfit(f"norm differs: {finding.value}")
+        return f"differs: {finding.value}" if isinstance(finding.value, str) else finding.value
 
     def holds(self, backbone: Any, found: Backbone) -> bool:
         same = found == self.found and (backbone.layers, backbone.norm) == self.parts and self.snapshot.holds()
@@ -125,15 +126,9 @@ class _Reader:
         return Unfit(f"{name} {why}")
 
     def found(self, module: nn.Module, compare: Compare) -> Any:
-        if hooks_of(module) and not (module is self.module and has_only_fsdp_hooks(module)):
-            raise self.unfit(module, "is hooked")
-        if not has_own_forward(module):
-            raise self.unfit(module, "has a forward that something else has set")
-        finding = examine(module, compare)
-        self.stack.code += finding.code
-        if isinstance(finding.value, str):
-            raise self.unfit(module, f"differs: {finding.value}")
-        return finding.value
+        if isinstance(found := self.stack.examined(module, compare, may_be_sharded=module is self.module), str):
+            raise self.unfit(module, found)
+        return found
 
     def place(self, module: nn.Module, name: str, sources: list[tuple[nn.Module, str]]) -> int:
         tensor = getattr(module, name)

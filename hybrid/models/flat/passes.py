@@ -182,7 +182,7 @@ class Backward(Pass):
 
     def _through_ending(self, norm: Scale | None, grad: Tensor, branch: Tensor) -> Tensor:
         grad = grad if self.layer.multiplier == 1 else grad * self.layer.multiplier
-        return cast(self._through_norm(norm, grad, branch) if norm else grad, self.batch.dtype)
+        return cast(self._through_norm(norm, grad, branch), self.batch.dtype)
 
     def _through_norm(self, norm: Scale | None, grad: Tensor, x: Tensor, extra: Optional = None) -> Tensor:
         if norm is None:

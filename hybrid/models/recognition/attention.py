@@ -12,6 +12,7 @@ from hybrid.models.recognition.stand_ins import (
     alike,
     config_with,
     differs,
+    has_own_tensors,
     in_both_modes,
     linear,
     of_many_sizes,
@@ -168,11 +169,6 @@ def describe_attention(attention: Any) -> Attention | str:
         return trial.found(parameters, functions, forward.__globals__["eager_attention_forward"])
     finally:
         del functions[_SPY]
-
-
-def has_own_tensors(module: Any) -> bool:
-    """A stand-in lacks them, which code that asks with getattr would hide."""
-    return bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
 
 
 def compare_attention(attention: Any) -> Attention | str:

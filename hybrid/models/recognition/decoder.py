@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hybrid.models.recognition.attention import has_own_tensors
 from hybrid.models.recognition.findings import examine, own_class
 from hybrid.models.recognition.stand_ins import (
     Stub,
@@ -16,6 +15,7 @@ from hybrid.models.recognition.stand_ins import (
     bend,
     config_with,
     differs,
+    has_own_tensors,
     in_both_modes,
     of_many_sizes,
     random,

@@ -12,6 +12,7 @@ from hybrid.models.recognition.stand_ins import (
     alike_in_any_shape,
     bend,
     differs,
+    has_own_tensors,
     in_both_modes,
     linear,
     of_many_sizes,
@@ -41,7 +42,7 @@ def compare_glu(mlp: nn.Module) -> Glu | str:
     others = [name for name, _ in mlp.named_children() if name not in projections]
     if len(projections) not in (2, 3) or len(others) > 1 or not takes_one_input(mlp):
         return differs(mlp)
-    if [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]:
+    if has_own_tensors(mlp):
         return differs(mlp)
     x = of_many_sizes(6)
 

@@ -15,6 +15,7 @@ from hybrid.models.recognition.stand_ins import (
     bend,
     close,
     differs,
+    has_own_tensors,
     in_both_modes,
     linear,
     of_many_sizes,
@@ -90,7 +91,7 @@ MLP_PARTS = ("gate_proj", "up_proj", "down_proj", "act_fn")
 def compare_mlp(mlp: nn.Module) -> bool | str:
     if {name for name, _ in mlp.named_children()} != set(MLP_PARTS) or not takes_one_input(mlp):
         return differs(mlp)
-    if [*mlp.parameters(recurse=False), *mlp.buffers(recurse=False)]:
+    if has_own_tensors(mlp):
         return differs(mlp)
     gate, up, down, activation = parts = linear(6, 8), linear(6, 8), linear(8, 6), bend(8)
     twin, x = stand_in(mlp, **dict(zip(MLP_PARTS, parts, strict=True))), of_many_sizes(6)

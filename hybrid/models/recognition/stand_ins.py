@@ -60,6 +60,11 @@ def bend(width: int) -> Stub:
     return Stub(lambda x: x @ matrix + (x @ matrix.T).asinh())
 
 
+def has_own_tensors(module: nn.Module) -> bool:
+    """A stand-in lacks them, which code that asks with getattr would hide."""
+    return bool([*module.parameters(recurse=False), *module.buffers(recurse=False)])
+
+
 def close(theirs: Tensor, ours: Tensor) -> bool:
     if theirs.shape != ours.shape:
         return False

@@ -12,11 +12,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra import libdevice
 
 from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Launch, prepare
-from hybrid.kernels.numeric import INF, INTERPRETING, convert, dot, store
+from hybrid.kernels.numeric import INF, INTERPRETING, convert, dot, store, tanh
 from hybrid.ops.attention import spans as layout
 from hybrid.ptx.driver import CannotLaunch
 from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2
@@ -145,13 +144,8 @@ def _products(rows: tl.tensor, columns: tl.tensor, scale: tl.tensor, S: tl.const
     """Under a soft cap, their tanh: the scores as shares of the cap."""
     products = dot(rows, tl.trans(columns), None)
     if S.softcap > 0:
-        products *= tl.cast(scale / S.softcap, tl.float32)
-        if rows.dtype != tl.float32:  # off by 1e-7 of the cap, which 16 bits cannot show
-            products = 1 - 2 / (tl.exp2(products * (2 * LOG2_E)) + 1)
-        elif INTERPRETING:
-            products = (1 - 2 / (tl.exp(2 * products.to(tl.float64)) + 1)).to(tl.float32)
-        else:
-            products = libdevice.tanh(products)
+        # The fast form is off by 1e-7 of the cap, which 16 bits cannot show.
+        products = tanh(products * tl.cast(scale / S.softcap, tl.float32), rows.dtype == tl.float32)
     return products
 
 

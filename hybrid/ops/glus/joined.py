@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hybrid.core.op import FLOATS, define_op
@@ -17,9 +16,8 @@ def glu(gate: Tensor, up: Tensor | None, activation: str) -> Tensor:
 
 def _joined_glu_backward(joined: Tensor, grad: Tensor, activation: str) -> tuple[Tensor, Tensor]:
     """The gradient by `joined`, and the GLU's result once more, so that the forward pass need not keep it."""
-    gate, up = joined.chunk(2, 1)
-    product = swiglu.reference(gate, up) if activation == "silu" else geglu.reference(gate, up, activation)
-    return torch.cat(glu_backward.reference(gate, up, grad, activation), 1), product
+    product = swiglu.reference(joined) if activation == "silu" else geglu.reference(joined, None, activation)
+    return glu_backward.reference(joined, None, grad, activation), product
 
 
 def _samples(make: Make) -> Iterator[tuple[Any, ...]]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
 from hybrid.ops.norms.declarations import norm_backward
-from hybrid.ops.rotary.declarations import turned
+from hybrid.ops.rotary.declarations import rotate
 
 Optional = Tensor | None
 WIDEST_HEAD = 1024  # for the kernels
@@ -28,9 +28,7 @@ def rotated(x: Tensor, cos: Optional, sin: Optional, interleaved: bool, back: bo
     """`x` is [..., tokens, heads, dim]. `back` gives the gradient by x, from that of the result."""
     if cos is None or sin is None:
         return x
-    cos, sin, (x, still) = cos.unsqueeze(-2), sin.unsqueeze(-2), x.tensor_split([cos.shape[-1]], -1)
-    x = x * cos - turned(x * sin, interleaved) if back else x * cos + turned(x, interleaved) * sin
-    return torch.cat([x, still], -1) if still.shape[-1] else x
+    return rotate(x, cos.unsqueeze(-2), sin.unsqueeze(-2), interleaved, back)
 
 
 def _rope_heads(

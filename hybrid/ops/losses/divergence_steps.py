@@ -9,7 +9,8 @@ from torch import Tensor
 from hybrid.core.op import define_op
 from hybrid.core.samples import Make
 from hybrid.ops.losses import distributions
-from hybrid.ops.losses.head import Bend, bent, slope, wide_dtype
+from hybrid.ops.losses.head import Bend, bent, slope
+from hybrid.runtime.strides import accumulator
 
 # The rows of the statistics. CENTER is the student's KL divergence from the teacher at beta 1, from the mixture below
 # that, and 0 at beta 0.
@@ -25,7 +26,7 @@ def _statistics(
     logits: Tensor, teacher_logits: Tensor, beta: float, bend: Bend | None, teacher_bend: Bend | None, entropy: bool
 ) -> Tensor:
     """[7, rows]. The student's entropy is 0 unless it is asked for."""
-    wide = wide_dtype(logits)
+    wide = accumulator(logits.dtype)
     logits, teacher_logits = bent(logits.to(wide), bend), bent(teacher_logits.to(wide), teacher_bend)
     student, teacher, zero = logits.log_softmax(1), teacher_logits.log_softmax(1), logits.new_zeros(len(logits))
     found = [*distributions.normalizers(logits), *distributions.normalizers(teacher_logits)]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hybrid.ops.losses.head import wide_dtype
+from hybrid.runtime.strides import accumulator
 
 # Each chunk rounds a 16-bit weight gradient once more. Up to this many stay within twice the error of one.
 USUAL_CHUNKS = 4
@@ -64,7 +64,7 @@ def sweep(
     A sweep `backwards` leaves the first chunk's logits in `room`. A later one that is told it is `filled` uses them.
     """
     (by_input, by_weight, by_bias), tokens, classes = wanted, len(input), len(linear_weight)
-    wide = wide_dtype(input)
+    wide = accumulator(input.dtype)
     for_input = input.new_empty(input.shape) if by_input else None
     sum_wide = tokens > step * (1 if linear_weight.numel() <= CHEAP_ELEMENTS else USUAL_CHUNKS)
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
@@ -92,7 +92,7 @@ def joined(pieces: Sequence[Tensor], input: Tensor, height: int) -> Tensor:
     """The chunks' statistics as [height, tokens]."""
     if len(pieces) == 1:
         return pieces[0]
-    return torch.cat([input.new_empty(height, 0, dtype=wide_dtype(input)), *pieces], 1)
+    return torch.cat([input.new_empty(height, 0, dtype=accumulator(input.dtype)), *pieces], 1)
 
 
 def empty_gradients(input: Tensor, linear_weight: Tensor, bias: Tensor | None, wanted: Sequence[bool]) -> list[Tensor]:

@@ -18,10 +18,6 @@ STRAIGHT: Bend = 1.0, None, 1.0
 NO_GRADIENTS: Wanted = False, False, False
 
 
-def wide_dtype(input: Tensor) -> torch.dtype:
-    return torch.promote_types(input.dtype, torch.float32)
-
-
 def is_traced() -> bool:
     return bool(torch.compiler.is_compiling() or private.under_dispatch_mode() or private.jit_is_tracing())
 
@@ -106,3 +102,8 @@ def as_rows(input: Tensor, linear_weight: Tensor) -> Tensor:
 def bench_head(make: Make, size: int) -> tuple[Tensor, Tensor]:
     """An input and a weight whose logits take about `size` bytes."""
     return make(max(1, size // (32000 * make.dtype.itemsize)), 1024), make(32000, 1024) / 32
+
+
+def bench_with_labels(make: Make, size: int) -> tuple[Tensor, ...]:
+    input, linear_weight = bench_head(make, size)
+    return input, linear_weight, make.integers(len(linear_weight), len(input))

@@ -13,6 +13,7 @@ from hybrid.core.samples import Make
 from hybrid.ops.losses import driver, gradients, head, skipping, steps
 from hybrid.ops.losses.cross_entropy import REDUCTIONS, check_labels, cross_entropy, loss_dtype, supports_labels
 from hybrid.ops.losses.head import Wanted
+from hybrid.runtime.strides import accumulator
 
 Optional = Tensor | None
 
@@ -102,7 +103,7 @@ def _sweep(
     backend: str, input: Tensor, linear_weight: Tensor, bias: Optional, target: Tensor, weight: Optional,
     grad: Optional, settings: tuple[Any, ...], wanted: Wanted,
 ) -> Any:  # fmt: skip
-    (reduction, ignored, smoothing, bend, z_loss), wide = _Settings(*settings), head.wide_dtype(input)
+    (reduction, ignored, smoothing, bend, z_loss), wide = _Settings(*settings), accumulator(input.dtype)
     divisor, of_chunks, steady = None, [], "triton:steady" if backend == "triton" else backend
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(len(input))
@@ -129,7 +130,7 @@ def _chunked_results(
     input: Tensor, linear_weight: Tensor, bias: Any, target: Tensor, weight: Any, grad: Any, settings: Any, wanted: Any
 ) -> Any:
     shape = input.shape[:1] if _Settings(*settings).reduction == "none" else ()
-    loss = input.new_empty(shape, dtype=head.wide_dtype(input))
+    loss = input.new_empty(shape, dtype=accumulator(input.dtype))
     return loss, *driver.empty_gradients(input, linear_weight, bias, wanted)
 
 
@@ -199,11 +200,6 @@ def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
     yield make(16), make(10, 16) / 4, make.integers(10)
 
 
-def _bench(make: Make, size: int) -> tuple[Tensor, ...]:
-    input, linear_weight = head.bench_head(make, size)
-    return input, linear_weight, make.integers(len(linear_weight), len(input))
-
-
 linear_cross_entropy = define_op(
     "linear_cross_entropy",
     _linear_cross_entropy,
@@ -211,7 +207,7 @@ linear_cross_entropy = define_op(
     check=_check,
     autocast=_autocast,
     samples=_samples,
-    bench=_bench,
+    bench=head.bench_with_labels,
     growth=Growth(("logit_scale", "softcap", "z_loss", "skip_ignored")),
 )
 

@@ -12,6 +12,7 @@ from hybrid.core.samples import Make
 from hybrid.ops.losses import distributions, driver, gradients, head
 from hybrid.ops.losses import divergence_steps as steps
 from hybrid.ops.losses.head import Wanted
+from hybrid.runtime.strides import accumulator
 
 Optional = Tensor | None
 
@@ -45,7 +46,7 @@ def _linear_kl_div(
     """
     _check(input, linear_weight, teacher_input, teacher_weight, beta, temperature, reduction, linear_bias, teacher_bias,
            logit_scale, softcap, teacher_logit_scale, teacher_softcap, entropy)  # fmt: skip
-    wide = head.wide_dtype(input)
+    wide = accumulator(input.dtype)
     logits = F.linear(input, linear_weight, linear_bias).to(wide)
     student = head.bent(logits, head.bend_of(logit_scale, softcap, temperature)).log_softmax(-1)
     logits = F.linear(*_constant(teacher_input, teacher_weight, teacher_bias)).to(wide)
@@ -79,7 +80,7 @@ def _sweep(
 ) -> Any:  # fmt: skip
     (reduction, beta, bend, teacher_bend, entropy), tokens, of_chunks = settings, len(input), []
     if any(wanted):
-        grads = input.new_ones((), dtype=head.wide_dtype(input)) if grad is None else grad
+        grads = input.new_ones((), dtype=accumulator(input.dtype)) if grad is None else grad
         grads = (grads / tokens if reduction == "batchmean" else grads).expand(tokens)
     step = driver.tokens_per_chunk(input, linear_weight, wanted[1])
     # No gradient is summed over the teacher's chunks, so they can be half as large at no cost in accuracy.
@@ -105,7 +106,7 @@ def _sweep(
 def _chunked_results(input: Tensor, linear_weight: Tensor, bias: Optional, *rest: Any) -> Any:
     *_, (reduction, _, _, _, entropy), wanted = rest
     shapes = [input.shape[:1] if reduction == "none" else (), *[input.shape[:1]] * entropy]
-    results = [input.new_empty(shape, dtype=head.wide_dtype(input)) for shape in shapes]
+    results = [input.new_empty(shape, dtype=accumulator(input.dtype)) for shape in shapes]
     return *results, *driver.empty_gradients(input, linear_weight, bias, wanted)
 
 

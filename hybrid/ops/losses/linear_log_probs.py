@@ -13,6 +13,7 @@ from hybrid.core.samples import Make
 from hybrid.ops.losses import distributions, driver, gradients, head, skipping
 from hybrid.ops.losses import log_prob_steps as steps
 from hybrid.ops.losses.head import Wanted
+from hybrid.runtime.strides import accumulator
 
 Optional = Tensor | None
 
@@ -43,7 +44,7 @@ def _linear_log_probs(
     _check(input, linear_weight, target, temperature, softcap, entropy, linear_bias, logit_scale, ignore_index,
            skip_ignored, metrics, max_logit_bytes)  # fmt: skip
     rows, labels, kept = _select(input, linear_weight, target, ignore_index, skip_ignored)
-    logits = F.linear(rows, linear_weight, linear_bias).to(head.wide_dtype(input))
+    logits = F.linear(rows, linear_weight, linear_bias).to(accumulator(input.dtype))
     logits, ignored = head.bent(logits, head.bend_of(logit_scale, softcap, temperature)), labels == ignore_index
     log_p = logits.log_softmax(1)
     found = [-F.nll_loss(log_p, labels, ignore_index=ignore_index, reduction="none")]
@@ -120,7 +121,7 @@ def _chunked_results(
     input: Tensor, linear_weight: Tensor, bias: Any, target: Tensor, statistics: Any, *rest: Any
 ) -> Any:
     if statistics is None:
-        return input.new_empty(steps.HEIGHT, input.shape[0], dtype=head.wide_dtype(input))
+        return input.new_empty(steps.HEIGHT, input.shape[0], dtype=accumulator(input.dtype))
     return tuple(driver.empty_gradients(input, linear_weight, bias, wanted=rest[-1]))
 
 
@@ -222,11 +223,6 @@ def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
     yield make(0, 4), make(9, 4), make.integers(9, 0)
 
 
-def _bench(make: Make, size: int) -> tuple[Tensor, ...]:
-    input, linear_weight = head.bench_head(make, size)
-    return input, linear_weight, make.integers(len(linear_weight), len(input))
-
-
 linear_log_probs = define_op(
     "linear_log_probs",
     _linear_log_probs,
@@ -234,7 +230,7 @@ linear_log_probs = define_op(
     check=_check,
     autocast=_autocast,
     samples=_samples,
-    bench=_bench,
+    bench=head.bench_with_labels,
 )
 
 

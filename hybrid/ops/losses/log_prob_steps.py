@@ -9,8 +9,9 @@ from torch import Tensor
 from hybrid.core.op import define_op
 from hybrid.core.samples import Make
 from hybrid.ops.losses import distributions
-from hybrid.ops.losses.head import Bend, bent, slope, wide_dtype
+from hybrid.ops.losses.head import Bend, bent, slope
 from hybrid.ops.losses.steps import label_weights
+from hybrid.runtime.strides import accumulator
 
 # The rows of the statistics.
 HEIGHT = 6
@@ -21,7 +22,7 @@ def _statistics(
     logits: Tensor, target: Tensor, ignore_index: int, bend: Bend | None, entropy: bool, metrics: bool
 ) -> Tensor:
     """[6, rows]. From LOG_PROB on, it has 0 for an ignored row, and for what was not asked for."""
-    logits, classes = bent(logits.to(wide_dtype(logits)), bend), logits.shape[1]
+    logits, classes = bent(logits.to(accumulator(logits.dtype)), bend), logits.shape[1]
     log_p, own = logits.log_softmax(1), label_weights(target, None, classes, ignore_index, logits.dtype)
     found, zero = [own * log_p.gather(1, target.clamp(0, classes - 1)[:, None])[:, 0]], torch.zeros_like(own)
     found += [distributions.entropy_of(log_p) if entropy else zero]

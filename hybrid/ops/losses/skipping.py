@@ -1,9 +1,9 @@
 """Leaving out the tokens that have no label, for a caller who will wait for the GPU to say which those are."""
 
-import torch
 from torch import Tensor
 
 from hybrid.ops.losses.head import is_traced
+from hybrid.runtime.devices import is_capturing
 from hybrid.runtime.tensors import tensor_obstacle
 
 
@@ -12,8 +12,7 @@ def labelled(rows: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, T
 
     The indices are None if all rows stay, as they do where a trace or a capture must serve other labels too.
     """
-    unreadable = is_traced() or tensor_obstacle(labels) or labels.is_meta
-    if unreadable or (labels.is_cuda and torch.cuda.is_current_stream_capturing()):
+    if is_traced() or tensor_obstacle(labels) or labels.is_meta or is_capturing(labels.device):
         return rows, labels, None
     kept = (labels.long() != ignore_index).nonzero()[:, 0]
     return (rows, labels, None) if len(kept) == len(labels) else (rows.index_select(0, kept), labels[kept], kept)

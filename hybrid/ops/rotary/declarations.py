@@ -36,8 +36,12 @@ def turned(x: Tensor, interleaved: bool = False) -> Tensor:
     return torch.cat([-x[..., half:], x[..., :half]], -1)
 
 
-def _on_the_front(function: Callable[[Tensor], Tensor], x: Tensor, width: int) -> Tensor:
-    return function(x) if width == x.shape[-1] else torch.cat([function(x[..., :width]), x[..., width:]], -1)
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, back: bool = False) -> Tensor:
+    """The first columns of `x`, as many as the angles have. `back` gives the gradient by x, from that of the result."""
+    width = cos.shape[-1]
+    if width < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], cos, sin, interleaved, back), x[..., width:]], -1)
+    return x * cos - turned(x * sin, interleaved) if back else x * cos + turned(x, interleaved) * sin
 
 
 def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Pair:
@@ -48,11 +52,7 @@ def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = Fa
     """
     _check(q, k, cos, sin)
     cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
-
-    def forward(x: Tensor) -> Tensor:
-        return x * cos + turned(x, interleaved) * sin
-
-    return _on_the_front(forward, q, cos.shape[-1]), _on_the_front(forward, k, cos.shape[-1])
+    return rotate(q, cos, sin, interleaved), rotate(k, cos, sin, interleaved)
 
 
 def _rope_backward(
@@ -60,12 +60,9 @@ def _rope_backward(
     interleaved: bool = False,
 ) -> Pair:  # fmt: skip
     """The gradients by `q` and `k`."""
-    cos, sin, width = cos.unsqueeze(-3), sin.unsqueeze(-3), cos.shape[-1]
-
-    def back(grad: Tensor) -> Tensor:
-        return grad * cos - turned(grad * sin, interleaved)
-
-    return _on_the_front(back, for_q, width).to(q_dtype), _on_the_front(back, for_k, width).to(k_dtype)
+    cos, sin = cos.unsqueeze(-3), sin.unsqueeze(-3)
+    by_q, by_k = rotate(for_q, cos, sin, interleaved, back=True), rotate(for_k, cos, sin, interleaved, back=True)
+    return by_q.to(q_dtype), by_k.to(k_dtype)
 
 
 def _empty(x: Tensor, dtype: torch.dtype) -> Tensor:
