@@ -8,8 +8,7 @@ from hybrid.core import signatures
 from hybrid.core.growth import Growth, Older
 from hybrid.core.plans import PlanCache
 from hybrid.core.registry import KernelEntry
-
-Function = Callable[..., Any]
+from hybrid.core.signatures import Function
 
 
 class Declaration:

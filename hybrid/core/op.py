@@ -7,8 +7,9 @@ import torch
 
 from hybrid.core import choice as choices
 from hybrid.core import fast_call, registry, tracing
-from hybrid.core.declaration import Declaration, Function
+from hybrid.core.declaration import Declaration
 from hybrid.core.registry import KernelEntry, KernelId
+from hybrid.core.signatures import Function
 
 F = TypeVar("F", bound=Function)
 

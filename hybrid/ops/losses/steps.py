@@ -12,6 +12,7 @@ from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
 from hybrid.ops.losses.head import Bend, bent, slope
 from hybrid.ops.reductions import declarations as reductions
+from hybrid.runtime.strides import accumulator
 
 # The rows of the statistics.
 PEAK, LOG_TOTAL, MASS, LOSS, WEIGHT = range(5)
@@ -46,7 +47,7 @@ def _targets(
     logits: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, smoothing: float
 ) -> tuple[Tensor, ...]:
     """The wide logits as rows, the weight that the loss gives each log-probability, and the labels' weights."""
-    wide, classes, labels = torch.promote_types(logits.dtype, torch.float32), logits.shape[-1], target.reshape(-1, 1)
+    wide, classes, labels = accumulator(logits.dtype), logits.shape[-1], target.reshape(-1, 1)
     own = label_weights(labels, weight, classes, ignore_index, wide)
     spread = smoothing / classes * (torch.ones_like(own) if weight is None else weight.to(wide))
     shares = (1 - smoothing) * own * (labels == torch.arange(classes, device=labels.device)) + spread

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hybrid.core.op import Function, Op, define_op
+from hybrid.core.op import Op, define_op
 from hybrid.core.samples import Make, total_bytes
+from hybrid.core.signatures import Function
 from hybrid.runtime.faults import Describe, FaultRecord
 from hybrid.weights.batch import Batch, Rows, probability_dtype
 from hybrid.weights.ops import samples
