@@ -28,7 +28,7 @@ class Walk(NamedTuple):
     @property
     def divisors(self) -> tuple[int, ...]:
         """`sizes` for a kernel, which needs none for the slowest dimension, and so need not be compiled for it."""
-        return (*self.sizes[:-1], 1)
+        return (*self.sizes[:-1], 1) if self.length else (1,)  # Triton 3.6 fails to compile a divisor of 0
 
     def pick(self, dims: Sequence[int]) -> "Walk":
         return walk(self.sizes, self.strides, dims)

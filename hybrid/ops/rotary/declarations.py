@@ -110,6 +110,7 @@ def _samples(make: Make) -> Iterator[tuple[Any, ...]]:
     yield make(2, 2, 0, 8), make(2, 1, 0, 8), make(0, 8), make(0, 8)
     for dim, width, interleaved in ((64, 64, True), (64, 16, False), (22, 6, True)):
         yield _heads(make, 2, 3, 5, dim), make(2, 1, 5, dim), make(2, 5, width), make(2, 5, width), interleaved
+    yield _heads(make, 2, 3, 5, 16), make(2, 0, 5, 16), make(1, 5, 16), make(1, 5, 16)
 
 
 def _bench(make: Make, size: int) -> tuple[Tensor, ...]:
