@@ -10,15 +10,26 @@ def widened(value):
         return type(value)(map(widened, value))
     if isinstance(value, torch.dtype) and value.is_floating_point:
         return torch.float64
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.itemsize > 1:
         return value.detach().double().requires_grad_(value.requires_grad)
     return value
+
+
+def _assert_same_fp8(got, by_torch):
+    """Both round float32 values, and so can be neighbours where such a value lies next to a tie."""
+    nan = got.float().isnan()
+    assert torch.equal(nan, by_torch.float().isnan())
+    apart = (got.view(torch.uint8).int() - by_torch.view(torch.uint8).int())[~nan & (got.float() != by_torch.float())]
+    assert (apart.abs() == 1).all() and len(apart) <= 1 + got.numel() // 1000, apart
 
 
 def assert_accurate(got, by_torch, exact, terms=1):
     assert (got.shape, got.dtype, got.device) == (by_torch.shape, by_torch.dtype, by_torch.device)
     if not got.is_floating_point():
         assert torch.equal(got, by_torch)
+        return
+    if got.itemsize == 1:
+        _assert_same_fp8(got, by_torch)
         return
     got, by_torch, exact = got.detach(), by_torch.detach(), exact.detach()
     # Where an intermediate of torch's overflows 16 bits, the right answer is the one to match.

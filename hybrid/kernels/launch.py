@@ -37,6 +37,7 @@ Example = torch.Tensor | torch.dtype | float | int | Absent | None
 
 TRITON_TYPES = {
     torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16",
+    torch.float8_e4m3fn: "fp8e4nv",
     torch.int64: "i64", torch.int32: "i32", torch.int16: "i16", torch.int8: "i8", torch.uint8: "u8", torch.bool: "u1",
 }  # fmt: skip
 _SCRATCH_POINTERS = 2  # Triton appends them to every kernel

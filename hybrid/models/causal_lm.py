@@ -12,7 +12,7 @@ from torch.nn import functional
 from hybrid import ops
 from hybrid.models.flat import obstacles, tokens
 from hybrid.models.flat.backbone import READ
-from hybrid.models.installing import Method, is_plain_linear, is_unaltered, is_unaltered_linear, patch_of
+from hybrid.models.installing import Method, is_fp8, is_plain_linear, is_unaltered, is_unaltered_linear, patch_of
 from hybrid.models.lazy_logits import LazyLogits, Scaling, View, with_lazy_head
 from hybrid.models.recognition.head import Head
 from hybrid.models.single import sharded
@@ -137,6 +137,7 @@ def _loss(hidden: Tensor, head: Any, targets: Targets, items: Any, scaling: Scal
         reduction="mean" if items is None else "sum",
         ignore_index=targets.ignored,
         dtype=torch.float32,
+        fp8=is_fp8(head),
         **scaling.options(),
     )
     if items is None:

@@ -185,6 +185,11 @@ def found_as(role: str, module: nn.Module) -> Any:
     return None if isinstance(found, str) else found
 
 
+def is_fp8(linear: nn.Module) -> bool:
+    patch = patch_of(linear)
+    return patch is not None and patch.role == "fp8"
+
+
 def is_unaltered_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear and is_unaltered(module) and nn.Linear.forward is _LINEAR_FORWARD
 

@@ -11,11 +11,12 @@ from hybrid.models.installing import Role, roles
 from hybrid.models.recognition import parts
 from hybrid.models.recognition.attention import compare_attention
 from hybrid.models.recognition.decoder import compare_backbone, compare_layer
+from hybrid.models.recognition.experts import compare_experts
 from hybrid.models.recognition.glus import compare_glu
 from hybrid.models.recognition.head import compare_head
 from hybrid.models.recognition.norms import compare_other_norm
 from hybrid.models.recognition.rope import compare_rope
-from hybrid.models.single import decoder, glus, norms, rope
+from hybrid.models.single import decoder, experts, fp8, glus, norms, rope
 from hybrid.nn import modules
 
 
@@ -37,6 +38,8 @@ roles.update(
     activation=Role("", parts.compare_activation, _own_forward),
     mlp=Role("fused GLU", parts.compare_mlp, decoder.mlp_forward),
     glu=Role("fused GLU", compare_glu, glus.glu_forward),
+    experts=Role("experts", compare_experts, experts.experts_forward),
+    fp8=Role("FP8 products", parts.compare_linear, fp8.fp8_forward),
     attention=Role("rope", compare_attention, decoder.attention_forward),
     rope=Role("rope", compare_rope, rope.rope_forward),
     layer=Role("add_rms_norm", compare_layer, decoder.layer_forward),
@@ -63,6 +66,8 @@ def roles_of(module: nn.Module) -> tuple[str, ...]:
         return ("head",)
     if of_transformers and {"embed_tokens", "layers"} <= {name for name, _ in module.named_children()}:
         return ("backbone",)
+    if of_transformers and hasattr(type(module), "_apply_gate"):
+        return ("experts",)
     if isinstance(module, nn.RMSNorm):
         return "torch_rms_norm", "norm", "other_norm"
     if isinstance(module, nn.LayerNorm):
@@ -81,7 +86,7 @@ def why_without_role(name: str, module: nn.Module) -> str | None:
     if _is_peft_wrapper(module):
         return None
     if name.rpartition(".")[2] == "experts" or kind.__name__.endswith("Experts"):
-        return "experts are not fused"
+        return "these experts are not on transformers' experts interface"
     if has_head(module):
         return f"the loss of {kind.__name__} is not fused, so its head computes all the logits"
     return "a gated norm is not fused" if kind.__name__.endswith("NormGated") else None

@@ -1,10 +1,14 @@
 """torch's modules on our ops. Each is a subclass, so constructors, state dicts and isinstance stay torch's."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hybrid import ops
+from hybrid.ops.fp8 import products
+from hybrid.ops.fp8.linear import fp8_linear
 
 
 # torch.fx keeps each of these three as one node, so a traced module still runs our op. TorchScript, which runs
@@ -61,3 +65,17 @@ class CrossEntropyLoss(torch.nn.CrossEntropyLoss):
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
         return cross_entropy(input, target, self.weight, self.ignore_index, self.reduction, self.label_smoothing)
+
+
+class FP8Linear(torch.nn.Linear):
+    """`torch.nn.Linear` whose three products run in FP8. Its sizes must be multiples of 16."""
+
+    def __init__(
+        self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+    ) -> None:
+        if obstacle := products.size_obstacle(out_features, in_features):
+            raise ValueError(obstacle)
+        super().__init__(in_features, out_features, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return fp8_linear(input, self.weight, self.bias, self)

@@ -1,6 +1,7 @@
 """Tensor ops. Where torch has an op, ours has its name, signature, result and errors."""
 
 from hybrid.ops.assign.declarations import axpy, copy_, fill_
+from hybrid.ops.experts.declarations import experts
 from hybrid.ops.glus.declarations import geglu, swiglu
 from hybrid.ops.losses.cross_entropy import cross_entropy
 from hybrid.ops.losses.linear_cross_entropy import linear_cross_entropy
@@ -20,6 +21,7 @@ __all__ = [
     "axpy",
     "copy_",
     "cross_entropy",
+    "experts",
     "fill_",
     "geglu",
     "gemm",

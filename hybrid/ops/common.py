@@ -1,5 +1,6 @@
 """What the declarations of several ops share."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from hybrid.core.op import FLOATS
 from hybrid.core.samples import Make
+from hybrid.runtime import private
 
 Dims = int | Sequence[int] | None
 
@@ -37,6 +39,27 @@ def autocast_widens(input: Any) -> bool:
     """Whether autocast is on for this tensor, for an op that CUDA autocast runs in float32."""
     narrow = isinstance(input, Tensor) and input.is_cuda and input.dtype in (torch.float16, torch.bfloat16)
     return narrow and torch.is_autocast_enabled("cuda")
+
+
+def is_traced() -> bool:
+    return bool(torch.compiler.is_compiling() or private.under_dispatch_mode() or private.jit_is_tracing())
+
+
+def check_number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, float)):
+        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
+    if not (above < value < math.inf and value >= least):
+        bound = f" above {above}" if above > -math.inf else f" of at least {least}" if least > -math.inf else ""
+        raise ValueError(f"{name} must be a finite number{bound}, not {value}")
+
+
+def needs_reference(grad: Tensor) -> bool:
+    """Whether this backward pass is for second derivatives, or for a vectorized Jacobian."""
+    return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and not private.has_memory(grad))
+
+
+def are_contiguous(*args: Any) -> bool | str:
+    return all(each.is_contiguous() for each in args if isinstance(each, Tensor)) or "a tensor is not contiguous"
 
 
 def layouts(make: Make, rows: int, columns: int) -> Iterator[Tensor]:

@@ -258,6 +258,24 @@ def _hold_gpu() -> Callable[[int], None]:
     return torch.cuda._sleep
 
 
+def _plain_scaled_product(
+    a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, dtype: torch.dtype, fast: bool
+) -> Tensor:
+    kinds = torch.nn.functional.ScalingType
+    kind = kinds.TensorWise if b_scales.numel() == 1 else kinds.RowWise
+    return torch.nn.functional.scaled_mm(a, b, a_scales, kind, b_scales, kind, output_dtype=dtype, use_fast_accum=fast)
+
+
+@part(plain=_plain_scaled_product)
+def _scaled_product() -> Callable[..., Tensor]:
+    """Of two FP8 matrices. The public function spends more of the host's time on its arguments."""
+    product = torch._scaled_mm
+    expect("use_fast_accum" in str(torch.ops.aten._scaled_mm.default._schema), "has its options")
+    return lambda a, b, a_scales, b_scales, dtype, fast: product(
+        a, b, a_scales, b_scales, out_dtype=dtype, use_fast_accum=fast
+    )
+
+
 def outside_compiled_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.disable, which would import torch._dynamo, from the time that something else has."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))

@@ -14,12 +14,14 @@ from hybrid.trainers.origins import authors_of
 _MAY_READ_LOGITS = "the trainer's own compute_loss may read the logits; if it does not, pass fused_loss=True"
 
 
-def patch_all(trainer: Any, model: nn.Module, fused_loss: bool | None, unpad: bool | None, graphs: bool) -> PatchReport:
+def patch_all(
+    trainer: Any, model: nn.Module, fused_loss: bool | None, unpad: bool | None, graphs: bool, fp8: bool
+) -> PatchReport:
     """The report names each module from the trainer, as in `ref_model.model.norm`."""
     authors, (together, models) = authors_of(trainer, "compute_loss"), _models_of(trainer, model)
     offloads = graphs is True and getattr(trainer.args, "activation_offloading", False)
     fused = authors == {"transformers"} if fused_loss is None else fused_loss
-    report = patch(together, fused, unpad=unpad, graphs=False if offloads else graphs)
+    report = patch(together, fused, unpad=unpad, graphs=False if offloads else graphs, fp8=fp8)
     if offloads:
         report.notes["the trainer offloads activations, which graphs would keep"] = "the stack runs without graphs"
     if "trl" in authors:

@@ -16,12 +16,13 @@ def patch_trainer(
     graphs: bool = True,
     rounding: str = "stochastic",
     master_weights: bool = False,
+    fp8: bool = False,
 ) -> PatchReport:
     """Patches the model of a transformers or TRL trainer, and any reference or teacher model. Call it before `train`.
 
     Where the trainer would make torch's AdamW it makes ours, with `rounding` and `master_weights` for 16-bit weights,
-    and the clipping moves into its step. `unpad` and `graphs` are `hybrid.patch`'s. So is `fused_loss`, which by
-    default is on unless the trainer has a `compute_loss` of its own, since that may read the logits.
+    and the clipping moves into its step. `unpad`, `graphs` and `fp8` are `hybrid.patch`'s. So is `fused_loss`, which
+    by default is on unless the trainer has a `compute_loss` of its own, since that may read the logits.
     """
     transformers = sys.modules.get("transformers.trainer")
     if transformers is None or not isinstance(trainer, transformers.Trainer):
@@ -32,7 +33,7 @@ def patch_trainer(
     from hybrid.trainers.overrides import Patched, TrainerPatch
 
     precision = optimizers.checked(rounding=rounding, master_weights=master_weights)
-    options: dict[str, Any] = {"fused_loss": fused_loss, "unpad": unpad, "graphs": graphs}
+    options: dict[str, Any] = {"fused_loss": fused_loss, "unpad": unpad, "graphs": graphs, "fp8": fp8}
     report = models.patch_all(trainer, trainer.model, **options)
     optimizers.describe(trainer, report, optimizers.expected_obstacle(trainer))
     trainer.remove_callback(clipping.FoldedClipping)

@@ -18,7 +18,7 @@ BUILDS = [
         "float32",
         ["axpy", "mean", "log_softmax", "geglu", "linear_cross_entropy", "linear_log_probs", "linear_kl_div"],
     ),
-    (80, "float64", ["amax", "var", "add_rms_norm", "gemm"]),
+    (80, "float64", ["amax", "var", "add_rms_norm", "gemm", "experts"]),
 ]
 
 
@@ -36,6 +36,7 @@ def test_every_op_is_in_a_build():
 
 FLAT_STACK = [f"{op}{way}" for op in ("flat_attention", "rope_heads") for way in ("", "_backward")]
 FLAT_STACK += ["joined_glu_backward", "seeded_dropout", "low_rank", "low_rank_gradients_"]
+FLAT_STACK += ["experts", "fp8_rows", "fp8_norm", "fp8_columns"]
 
 
 @pytest.mark.parametrize(("arch", "dtype", "ops"), [*BUILDS, (90, "bfloat16", FLAT_STACK)])

@@ -247,11 +247,11 @@ def test_patching_reads_no_weight_and_draws_no_number():
 
 def test_the_report_names_unfused_heads_and_experts():
     small = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    experts = transformers.MixtralConfig(vocab_size=40, num_key_value_heads=2, **small)
+    experts = transformers.Llama4TextConfig(vocab_size=40, num_key_value_heads=2, **small)
     with torch.device("meta"):
         models = {
             transformers.BartForCausalLM(transformers.BartConfig(decoder_layers=1)): {"", "lm_head"},
-            transformers.MixtralForCausalLM(experts): {"model.layers.0.mlp.experts"},
+            transformers.Llama4ForCausalLM(experts): {"model.layers.0.feed_forward.experts"},
         }
     for model, names in models.items():
         assert names <= hybrid.patch(model).left.keys()

@@ -34,6 +34,12 @@ MORE_FAMILIES = {
     "Glm4": {"head_dim": 16},
     "SmolLM3": {"no_rope_layers": [1, 0]},
 }
+_ROUTED = {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+MIXTURES = {
+    "Qwen3Moe": {"num_experts": 5, "moe_intermediate_size": 16, "norm_topk_prob": True, "head_dim": 16, **_ROUTED},
+    "Mixtral": {"num_local_experts": 4, "sliding_window": 4, **_ROUTED},
+    "Olmoe": {"num_experts": 4, **_ROUTED},
+}
 VOCABULARY = 67
 
 
@@ -43,7 +49,7 @@ def build(device, family="Llama", **options):
         "pad_token_id": 0,
         "bos_token_id": 1,
         "eos_token_id": 2,
-        **MORE_FAMILIES.get(family, {}),
+        **(MORE_FAMILIES | MIXTURES).get(family, {}),
     }
     options = {"vocab_size": VOCABULARY, "num_hidden_layers": 2, **sizes, **own, **options}
     if family == "Gemma3":

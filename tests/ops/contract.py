@@ -14,6 +14,7 @@ from hybrid.runtime.tensors import tensors_in
 OPS = [op for op in ops_by_name.values() if op.module != "user"]
 # Functions of tensors in torch's sense. The others are steps of a feature, which keeps autograd away from them.
 TENSOR_OPS = [op for op in OPS if op.module in ("ops", "gradients")]
+ARCH = int("{}{}".format(*torch.cuda.get_device_capability())) if torch.cuda.is_available() else 90
 _TABLES = torch.float32, torch.float64
 _DTYPES = {"weights": _TABLES, "circuits": _TABLES, "htm": (torch.float32,)}
 
@@ -41,12 +42,13 @@ _UNDECLARED_SAMPLES = {"adamw_": _adamw_samples, "global_norm": _norm_samples}
 def dtypes_of(op):
     if op.name.startswith("low_rank"):
         return FLOATS[1:3]
-    return FLOATS[:3] if op.name.startswith("flat_attention") else _DTYPES.get(op.module, FLOATS)
+    return FLOATS[:3] if op.name.startswith(("flat_attention", "fp8")) else _DTYPES.get(op.module, FLOATS)
 
 
 def kernels(ops):
     """(op, backend) for each kernel."""
-    pairs = {(op, entry.label): None for op in ops for entry in hybrid.registry.list(op.module, op.name)}
+    entries = [(op, entry) for op in ops for entry in hybrid.registry.list(op.module, op.name)]
+    pairs = {(op, entry.label): None for op, entry in entries if entry.min_arch <= ARCH}
     return [pytest.param(op, label, id=f"{op.name}-{label}") for op, label in pairs if label != "torch"]
 
 

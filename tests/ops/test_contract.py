@@ -196,7 +196,8 @@ def test_a_checkpoint_recomputes_with_the_same_backend_outside_the_block(op, bac
 
         def function(scale, *args):
             fresh = [copy.deepcopy(value) if at in op.mutates else value for at, value in enumerate(args)]
-            return sum((out * scale).nan_to_num(0, 0, 0).square().sum() for out in results(op, op.call, fresh))
+            outputs = [out.float() if out.itemsize == 1 else out for out in results(op, op.call, fresh)]
+            return sum((out * scale).nan_to_num(0, 0, 0).square().sum() for out in outputs)
 
         with hybrid.use(backend):
             loss = wrap(function, scale, *args)
@@ -325,7 +326,7 @@ def test_a_captured_step_replays_on_new_inputs_and_nothing_syncs(op, backend, de
         with torch.cuda.graph(graph):
             captured = results(op, op.call, args)
         for tensor in tensors_in(args):
-            if tensor.is_floating_point():
+            if tensor.is_floating_point() and tensor.itemsize > 1:
                 tensor.mul_(0.5)
         fresh = copy.deepcopy(args)
         graph.replay()

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from hybrid.models.flat import obstacles, tokens
+from hybrid.models.flat.copies import Copies
 from hybrid.models.flat.describing import Angles, Stack, Step, Unfit
 from hybrid.models.flat.graphs import Graphs
 from hybrid.models.flat.node import run_layer
-from hybrid.models.flat.passes import Batch
+from hybrid.models.flat.tape import Batch
 from hybrid.models.flat.tokens import OnHost, Tokens
 from hybrid.models.installing import patch_of
 from hybrid.models.recognition.decoder import Backbone
@@ -32,12 +33,14 @@ class Runner:
     def __init__(self, unpad: bool | None, graphs: bool, notes: dict[str, str] | None = None) -> None:
         self.unpad, self.graphs, self.notes = unpad, Graphs() if graphs else None, {} if notes is None else notes
         self.stacks: list[Stack] = []  # the recent ones, latest first
+        self.copies = Copies()
 
     def current_stack(self, backbone: Any, found: Backbone) -> Stack:
         """Reading the modules anew takes longer than a step, and DPO turns the adapters off and on in each."""
         stack = next((each for each in self.stacks if each.holds(backbone, found)), None)
         if stack is None:
             stack, weights = Stack(backbone, found), set(map(id, backbone.parameters()))
+            self.copies.attach(stack)
             self.stacks = [each for each in self.stacks if each.steps and weights.issuperset(map(id, each.tensors))]
         self.stacks = [stack, *(each for each in self.stacks if each is not stack)][:MOST_STACKS]
         return stack
@@ -101,6 +104,18 @@ def _wants_cache(runner: Runner, backbone: Any, inputs: dict[str, Any]) -> bool:
     return True
 
 
+def _wants_router_logits(stack: Stack, backbone: Any, inputs: dict[str, Any]) -> bool:
+    """They count as an output that is read everywhere, so only unpad=True drops its padding."""
+    if not inputs.get("output_router_logits", getattr(backbone.config, "output_router_logits", False)):
+        return False
+    recorder = (getattr(backbone, "_can_record_outputs", None) or {}).get("router_logits")
+    routers = [step.module.get_submodule("mlp.gate") for step in stack.steps if step.layer.mixture]
+    recorded = all(isinstance(each, getattr(recorder, "target_class", None) or ()) for each in routers)
+    if not routers or not recorded or recorder.index != 0:  # type: ignore[union-attr]
+        raise Unfit("the call asks for router logits that the stack does not have")
+    return True
+
+
 def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[str, Any], read: Read | None) -> Any:
     """If it raises Unfit after the embedding has run, `inputs` holds the embeddings, so that no hook runs twice."""
     if obstacles.is_traced_or_captured():
@@ -113,6 +128,7 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     stack = runner.current_stack(backbone, found)
     if stack.obstacle:
         raise Unfit(stack.obstacle)
+    routed = _wants_router_logits(stack, backbone, inputs)
 
     if inputs.get("input_ids") is not None:
         inputs.update(input_ids=None, inputs_embeds=backbone.embed_tokens(inputs["input_ids"]))
@@ -126,16 +142,20 @@ def _flat_forward(runner: Runner, found: Backbone, backbone: Any, inputs: dict[s
     graphs = runner.graphs
     if graphs and (obstacle := graphs.obstacle(stack, dtype)):
         graphs, runner.notes[obstacle] = None, "the stack runs without graphs"
-    starts, visible, computed = _positions(runner, stack, backbone, on_host, read, cached, x.shape[:2])
+    starts, visible, computed = _positions(
+        runner, stack, backbone, on_host, None if routed else read, cached, x.shape[:2]
+    )
     real = int(computed.sum())
     count = tokens.bucket_of(real) if graphs else tokens.rounded(real, x.device)
     flat = tokens.lay_out(starts, visible, computed, count, stack.windows, x.device)
     angles = [(flat.gather(cos.expand(len(x), -1, -1)), flat.gather(sin.expand(len(x), -1, -1))) for cos, sin in angles]
-    batch = Batch(dtype, tuple(angles), flat.spans, seed, not graphs and count * x.shape[2] <= HOST_BOUND)
-    hidden = _run(stack, graphs, backbone, batch, flat, x)
+    batch = Batch(dtype, tuple(angles), flat.spans, seed, not graphs and count * x.shape[2] <= HOST_BOUND, routed)
+    runner.copies.refresh(stack, x.device, dtype)
+    hidden, *logits = _run(stack, graphs, backbone, batch, flat, x)
 
     cache = _deferred_cache(runner, stack, found, backbone, inputs) if cached else None
-    out = found.output(last_hidden_state=hidden, **{found.cache: cache})
+    others = {found.cache: cache, **({"router_logits": tuple(logits)} if routed else {})}
+    out = found.output(last_hidden_state=hidden, **others)
     return out.to_tuple() if inputs.get("return_dict", backbone.config.return_dict) is False else out
 
 
@@ -206,22 +226,25 @@ def _blind(stack: Stack, visible: np.ndarray) -> np.ndarray:
     return place - latest >= min(len(place), *(window or len(place) for window in stack.windows))
 
 
-def _run(stack: Stack, graphs: Graphs | None, backbone: Any, batch: Batch, flat: Tokens, x: Tensor) -> Tensor:
-    stream, pending = flat.gather(x), None
+def _run(stack: Stack, graphs: Graphs | None, backbone: Any, batch: Batch, flat: Tokens, x: Tensor) -> list[Tensor]:
+    """The hidden states, and then any routers' logits."""
+    stream, pending, routed = flat.gather(x), None, list[Tensor]()
     if graphs:
-        stream, pending = graphs.run(stack, batch, stream, x.shape[0] * x.shape[1])
+        stream, pending, *routed = graphs.run(stack, batch, stream, x.shape[0] * x.shape[1])
     else:
         for step in stack.steps:
-            stream, pending = _run_step(step, batch, stream, pending)
+            stream, pending, *logits = _run_step(step, batch, stream, pending)
+            routed += logits
     assert pending is not None
-    return flat.scatter(decoder.add_and_normalize(backbone.norm, pending, stream)[0], x.shape[:2])
+    hidden = flat.scatter(decoder.add_and_normalize(backbone.norm, pending, stream)[0], x.shape[:2])
+    return [hidden, *(flat.scatter(each, x.shape[:2]).flatten(0, 1) for each in routed)]
 
 
-def _run_step(step: Step, batch: Batch, stream: Tensor, pending: Tensor | None) -> tuple[Tensor, Tensor]:
+def _run_step(step: Step, batch: Batch, stream: Tensor, pending: Tensor | None) -> tuple[Tensor, ...]:
     if not step.sharded and step.checkpoint is None:
         return run_layer(step.layer, step.tensors, batch, stream, pending)
 
-    def run(stream: Tensor, pending: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def run(stream: Tensor, pending: Tensor | None = None) -> tuple[Tensor, ...]:
         tensors = [getattr(module, name) for module, name in step.sources]
         own = batch if torch.is_autocast_enabled(stream.device.type) else batch._replace(dtype=stream.dtype)
         return run_layer(step.layer, tensors, own, stream, pending)  # FSDP2 may have cast the inputs

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hybrid.models.flat import passes
 from hybrid.models.flat.layer import Layer
-from hybrid.models.flat.passes import Batch
+from hybrid.models.flat.tape import Batch
 
 
 class Program(NamedTuple):
@@ -62,7 +62,7 @@ def gradient_groups(tensors: Sequence[Tensor], needed: Sequence[bool]) -> dict[t
 
 
 class Passes:
-    """The code that is captured. Its buffers for the two results also take the gradients by them."""
+    """The code that is captured. Its buffers for the results also take the gradients by them."""
 
     def __init__(
         self, program: Program, tensors: Sequence[Tensor], batch: Batch, stream: Tensor, count: int, buffers: Buffers
@@ -76,24 +76,28 @@ class Passes:
         self.batch, self.stream = with_inputs(batch, self.inputs)
         dtypes = {"stream": torch.promote_types(stream.dtype, batch.dtype), "pending": batch.dtype}
         self.results = tuple(buffers.get(name, shapes[0], dtype) for name, dtype in dtypes.items())
+        routers = [layer.mixture.experts for layer in program.layers if layer.mixture and batch.router_logits]
+        self.results += tuple(buffers.get(("logits", at), [count, n], batch.dtype) for at, n in enumerate(routers))
         self.groups = gradient_groups(tensors, program.needed or ())
         sizes = {dtype: sum(tensors[at].numel() for at in places) for dtype, places in self.groups.items()}
         self.gradients = {dtype: buffers.get("gradients", [size], dtype, exact=True) for dtype, size in sizes.items()}
 
     def forward(self, tensors: Sequence[Tensor]) -> None:
-        stream, pending = self.stream, None
+        stream, pending, routed = self.stream, None, []
         for layer, own in zip(self.program.layers, self.program.by_layer(tensors), strict=True):
-            stream, pending, tape = passes.forward(layer, own, self.batch, stream, pending)
+            stream, pending, logits, tape = passes.forward(layer, own, self.batch, stream, pending)
+            routed += [] if logits is None else [logits]
             self.tapes += [] if self.program.needed is None else [tape]
             del tape
-        for buffer, result in zip(self.results, (stream, pending), strict=True):
+        for buffer, result in zip(self.results, (stream, pending, *routed), strict=True):
             buffer.copy_(result)  # type: ignore[arg-type]
 
     def backward(self, tensors: Sequence[Tensor]) -> None:
-        program, grads = self.program, self.results
+        program, grads, by_logits = self.program, self.results[:2], list(self.results[2:])
         ends = {dtype: len(buffer) for dtype, buffer in self.gradients.items()}
         every = zip(program.layers, program.by_layer(tensors), program.by_layer(program.needed or ()), strict=True)
         for layer, own, needed in reversed(list(every)):
+            grads += (by_logits.pop(),) if layer.mixture and by_logits else ()
             grad, found = passes.Backward(layer, own, self.batch, self.tapes.pop(), needed).run(*grads)
             grads = grad, grad
             for dtype, places in gradient_groups(own, needed).items():

@@ -9,17 +9,20 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hybrid.models.flat.adapters import Adapted, Adapter, packing_of
-from hybrid.models.flat.layer import Group, Layer, Scale
+from hybrid.models.flat.layer import Group, Layer, Mixture, Scale
 from hybrid.models.flat.snapshot import Snapshot, facts_of
-from hybrid.models.installing import has_own_forward, hooks_of
+from hybrid.models.installing import has_own_forward, hooks_of, is_fp8
 from hybrid.models.recognition import parts
 from hybrid.models.recognition.attention import FUSED, NORMS, PROJECTIONS, Attention, Rope, describe_attention
 from hybrid.models.recognition.decoder import Backbone, describe_layer
+from hybrid.models.recognition.experts import STACKS, compare_block, compare_experts, compare_router
 from hybrid.models.recognition.findings import Compare, examine, own_class
 from hybrid.models.recognition.glus import compare_glu
 from hybrid.models.recognition.origins import is_stock
 from hybrid.models.recognition.scores import compare_eager, compare_sdpa
+from hybrid.models.single import experts
 from hybrid.models.single.sharded import has_only_fsdp_hooks, has_plain_shards
+from hybrid.ops.experts.types import Gating
 from hybrid.runtime.tensors import PLAIN_TENSORS
 
 _LORA = ("peft.tuners.lora.layer", "Linear")
@@ -104,6 +107,14 @@ class Stack:
         return max(step.layer.head_dim for step in self.steps)
 
     @functools.cached_property
+    def routes(self) -> bool:
+        return any(step.layer.mixture for step in self.steps)
+
+    @functools.cached_property
+    def uses_fp8(self) -> bool:
+        return any(group.fp8 for step in self.steps for group in step.layer.groups)
+
+    @functools.cached_property
     def drops(self) -> bool:
         return any(step.layer.adapters and any(step.layer.adapters.dropouts) for step in self.steps)
 
@@ -179,7 +190,9 @@ class _Reader:
         biases = tuple(None if each.bias is None else self.place(each, "bias", self.sources) for each in linears)
         widths, inputs = tuple(each.weight.shape[0] for each in linears), linears[0].weight.shape[1]
         self.adapted.append(Adapted(inputs, widths, tuple(adapters)))
-        return Group(weights, biases, widths, inputs)
+        if len(fp8 := set(map(is_fp8, linears))) > 1:
+            raise self.unfit(owner, "has projections in FP8 beside others")
+        return Group(weights, biases, widths, inputs, fp8.pop())
 
     def scores(self, module: Any, found: Attention) -> tuple[float, float | None]:
         """Their scale and their cap, as the attention function that the config names would apply them."""
@@ -229,6 +242,21 @@ class _Reader:
         name = found.function or self.found(getattr(module, found.activation), parts.compare_activation).name
         return self.group(module, *found.inputs), self.group(module, found.down), name
 
+    def mixture(self, block: Any) -> Mixture:
+        self.found(block, compare_block)
+        router, found = self.found(block.gate, compare_router), self.found(module := block.experts, compare_experts)
+        self.stack.code.append((type(module), "_apply_gate", found.gate))
+        if why := experts.obstacle(found, module, self.sharded):
+            raise self.unfit(module, f"runs its own code, since {why}")
+        if found.biased or found.transposed or len(block.gate.weight) != len(module.gate_up_proj):
+            raise self.unfit(module, "has biases or transposed weights, or fewer experts than its router")
+        child = getattr(module, found.activation) if found.activation else None
+        name = "silu" if child is None else self.found(child, parts.compare_activation).name
+        gating = Gating(name, found.interleaved, found.limit, found.alpha, found.up_offset)
+        gate_up, down = (self.place(module, each, self.sources) for each in STACKS)
+        (count, width, _), at = module.gate_up_proj.shape, self.place(block.gate, "weight", self.sources)
+        return Mixture(at, gate_up, down, count, width, router.choices, router.normalized, router.wide, gating)
+
     def only_norm(self, *names: str | None) -> Scale | None:
         """Of these children of the layer, which run one after the other. The rest must do nothing."""
         norms = []
@@ -245,7 +273,8 @@ class _Reader:
         module, stack = self.module, self.stack
         wiring = self.found(module, describe_layer)
         qkv, out, attention = self.attention(module.self_attn)
-        gate_up, down, activation = self.mlp(module.mlp)
+        mixture = self.mixture(module.mlp) if hasattr(module.mlp, "experts") else None
+        *mlp, activation = (mixture.gating.activation,) if mixture else self.mlp(module.mlp)
         before = [self.only_norm(each.before) for each in (wiring.attention, wiring.mlp)]
         after = [self.only_norm(*each.after) for each in (wiring.attention, wiring.mlp)]
         sources = self.sources + self.matrices
@@ -254,7 +283,7 @@ class _Reader:
         wrapper = module._gradient_checkpointing_func if checkpointed else None
         ordinary = getattr(wrapper, "func", None) is checkpoint and _CHECKPOINT_OPTIONS.issuperset(wrapper.keywords)  # type: ignore[union-attr]
         layer = Layer(
-            groups=(qkv, out, gate_up, down),
+            groups=(qkv, out, *mlp),
             before_attention=before[0],
             after_attention=after[0],
             before_mlp=before[1],
@@ -262,6 +291,7 @@ class _Reader:
             **attention,
             multiplier=wiring.multiplier,
             activation=activation,
+            mixture=mixture,
             window=stack.windows.index(stack.found.windows[self.index]),
             adapters=packing_of(tuple(self.adapted), tensors[0].device) if self.matrices else None,
             first_adapter=len(self.sources),

@@ -5,8 +5,6 @@ one first replays its forward pass, from the inputs that it saved.
 """
 
 import contextlib
-import functools
-import importlib.util
 import os
 import threading
 import weakref
@@ -19,14 +17,17 @@ from torch import Tensor
 
 from hybrid.core import choice as choices
 from hybrid.core import recording, registry
+from hybrid.core.dispatch import has_triton
+from hybrid.core.op import Op
 from hybrid.models.flat import capture, node, passes
 from hybrid.models.flat.capture import Buffers, Passes, Program
 from hybrid.models.flat.describing import Stack
-from hybrid.models.flat.layer import Layer
-from hybrid.models.flat.passes import Batch
+from hybrid.models.flat.layer import DOWN, QKV, Layer
+from hybrid.models.flat.tape import Batch
 from hybrid.models.flat.tokens import bucket_of
 from hybrid.ops.attention.declarations import WIDEST_HEAD, flat_attention
 from hybrid.ops.attention.spans import BLOCK
+from hybrid.ops.experts.products import grouped_outer, grouped_product
 from hybrid.runtime import private
 from hybrid.runtime.module_calls import is_gathered_by_fsdp
 
@@ -63,12 +64,17 @@ class Family:
 def _elements_a_token(layers: Sequence[Layer], training: bool) -> int:
     """About what the passes hold at their peak."""
     widths = [sum(sum(group.widths) + group.inputs for group in layer.groups) for layer in layers]
-    kept = 0
+    kept = passing = 0
     for layer, width in zip(layers, widths, strict=True):
-        qkv, _, _, down = layer.groups
+        qkv, mixed = layer.groups[QKV], layer.mixture
+        if mixed:
+            width += qkv.inputs + mixed.choices * mixed.width
+            passing = max(passing, mixed.choices * (mixed.width + qkv.inputs))
+        else:
+            width -= layer.groups[DOWN].inputs
         extra = sum(qkv.widths) * bool(layer.head_norms or layer.whole_norms) + 2 * qkv.inputs * bool(layer.after_mlp)
-        kept += qkv.inputs if layer.recomputes else width - down.inputs + extra
-    return (kept + max(widths) if training else 0) + max(widths)
+        kept += qkv.inputs if layer.recomputes else width + extra
+    return (kept + max(widths) if training else 0) + max(widths) + passing
 
 
 class Pool:
@@ -186,13 +192,14 @@ class Call(NamedTuple):
                     found[at] = view
             return [code.results[0].clone(), *(each for each in found if each is not None)]
 
-    def plainly(self, stream: Tensor, *trained: Tensor) -> tuple[Tensor, Any]:
-        program, given, pending = self.family.program, iter(trained), None
+    def plainly(self, stream: Tensor, *trained: Tensor) -> tuple[Any, ...]:
+        program, given, pending, routed = self.family.program, iter(trained), None, []
         every = zip(self.tensors, program.needed or (), strict=True)
         tensors = [next(given) if wanted else tensor.detach() for tensor, wanted in every]
         for layer, own in zip(program.layers, program.by_layer(tensors), strict=True):
-            stream, pending, _ = passes.Forward(layer, own, self.batch).run(stream, pending)
-        return stream, pending
+            stream, pending, logits, _ = passes.Forward(layer, own, self.batch).run(stream, pending)
+            routed += [] if logits is None else [logits]
+        return stream, pending, *routed
 
 
 class _Stack(torch.autograd.Function):
@@ -248,10 +255,10 @@ class Graphs:
                 return "FSDP2 gathers its layers"
             if step.checkpoint:
                 return "its layers have a checkpoint function of its own"
-        request = choices.request(choices.current(), flat_attention.name)
-        declined = (request and request.backend != "triton") or not _has_triton()
-        if dtype == torch.float64 or stack.widest_head > WIDEST_HEAD or declined:
+        if dtype == torch.float64 or stack.widest_head > WIDEST_HEAD or _is_declined(flat_attention):
             return "its attention has no kernel here"
+        if stack.routes and (_is_declined(grouped_product) or _is_declined(grouped_outer)):
+            return "its experts have no kernel here"
         return None if stack.owns_tensors else "its weights are not the modules' own parameters"
 
     def _family(self, stack: Stack, addresses: list[int], key: tuple[Any, ...]) -> tuple[Pool, Family]:
@@ -274,7 +281,8 @@ class Graphs:
         training = torch.is_grad_enabled() and (stream.requires_grad or bool(stack.trained))
         dtypes = batch.dtype, *(each.dtype for each in capture.inputs_of(batch, stream))
         addresses = list(map(Tensor.data_ptr, stack.tensors))
-        pool, family = self._family(stack, addresses, (training, dtypes, choices.current(), *_product_settings()))
+        settings = choices.current(), batch.router_logits, *_product_settings()
+        pool, family = self._family(stack, addresses, (training, dtypes, *settings))
         family.largest_batch = max(family.largest_batch, with_padding)
         with pool.turn():
             call = Call(
@@ -283,12 +291,13 @@ class Graphs:
             return _Stack.apply(call, stream, *stack.trained) if training else call.forward(stream.detach())[1]
 
 
+def _is_declined(op: Op) -> bool:
+    """Whether its reference would run, which waits for the GPU."""
+    request = choices.request(choices.current(), op.name)
+    return bool(request and request.backend != "triton") or not has_triton()
+
+
 def _product_settings() -> tuple[Any, ...]:
     """A graph keeps the kernels that cuBLAS chose under these."""
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision, matmul.allow_bf16_reduced_precision_reduction, os.environ.get(choices.VARIABLE)
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from hybrid.models.flat.adapters import Packing
+from hybrid.ops.experts.types import Gating
+from hybrid.ops.fp8.weights import Copy
 
 
 class Scale(NamedTuple):
@@ -20,15 +22,32 @@ class Group(NamedTuple):
     biases: tuple[int | None, ...]
     widths: tuple[int, ...]
     inputs: int
+    fp8: bool = False
+    copy: Copy | None = None  # of the weights in FP8; without one, each pass quantizes them
+
+
+class Mixture(NamedTuple):
+    """A router and its experts."""
+
+    router: int
+    gate_up: int
+    down: int
+    experts: int
+    width: int  # of an expert's gate and up together
+    choices: int  # of experts, for each token
+    normalized: bool  # a token's weights sum to 1
+    wide: bool  # they stay float32
+    gating: Gating
 
 
 class Layer(NamedTuple):
     """x += after(o(attention(rope(norm(qkv(before(x))))))), and then x += after(down(glu(gate_up(before(x))))).
 
-    Any of the norms may be absent, and each branch is multiplied by `multiplier` before it is added.
+    Any of the norms may be absent, and each branch is multiplied by `multiplier` before it is added. With a `mixture`,
+    that takes the place of the MLP and its two groups.
     """
 
-    groups: tuple[Group, Group, Group, Group]  # see QKV and the others
+    groups: tuple[Group, ...]  # see QKV and the others
     before_attention: Scale | None
     after_attention: Scale | None
     before_mlp: Scale | None
@@ -41,6 +60,7 @@ class Layer(NamedTuple):
     softcap: float | None  # of the scaled scores
     multiplier: float
     activation: str
+    mixture: Mixture | None
     window: int  # which of the batch's spans it uses
     rope: int | None  # which of the batch's angles
     interleaved: bool  # its rope pairs neighbours

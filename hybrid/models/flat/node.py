@@ -10,7 +10,7 @@ from torch import Tensor
 from hybrid.core import choice as choices
 from hybrid.models.flat import passes
 from hybrid.models.flat.layer import Layer
-from hybrid.models.flat.passes import Batch, Optional, Tape
+from hybrid.models.flat.tape import Batch, Optional, Tape
 from hybrid.runtime import private
 
 
@@ -39,28 +39,30 @@ def differentiate(
 
 
 class _Layer(torch.autograd.Function):
-    """The sum of its two inputs is a third result: it is all that the layer keeps of them, also for its gradient."""
+    """The sum of its two inputs is its last result: it is all that the layer keeps of them, also for its gradient."""
 
     @staticmethod
     def forward(ctx: Any, layer: Layer, batch: Batch, stream: Tensor, pending: Optional, *tensors: Tensor) -> Any:
-        middle, output, tape = passes.forward(layer, tensors, batch, stream, pending)
-        ctx.save_for_backward(*tape, *tensors)
+        middle, output, logits, tape = passes.forward(layer, tensors, batch, stream, pending)
+        kept, ctx.tuples = tape.flattened()
+        ctx.save_for_backward(*kept, *tensors)
         ctx.set_materialize_grads(False)
-        ctx.layer, ctx.batch, ctx.choice = layer, batch, choices.current()
-        return middle, output, None if pending is None else tape.stream
+        ctx.layer, ctx.batch, ctx.choice, ctx.count = layer, batch, choices.current(), len(kept)
+        return middle, output, logits, None if pending is None else tape.stream
 
     @staticmethod
-    def backward(ctx: Any, by_middle: Optional, by_output: Optional, by_sum: Optional) -> tuple[Any, ...]:
+    def backward(ctx: Any, by_middle: Optional, by_output: Optional, by_logits: Optional, by_sum: Optional) -> Any:
         saved, layer, batch, needed = ctx.saved_tensors, ctx.layer, ctx.batch, ctx.needs_input_grad
-        tape, tensors = Tape(*saved[: len(Tape._fields)]), saved[len(Tape._fields) :]
+        tape, tensors = Tape.restored(saved[: ctx.count], ctx.tuples), saved[ctx.count :]
+        grads = [torch.zeros_like(tape.stream) if each is None else each for each in (by_middle, by_output)]
+        grads += [] if by_logits is None else [by_logits]
 
-        def plain(stream: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
-            return passes.Forward(layer, tensors, batch).run(stream, None)[:2]
+        def plain(stream: Tensor, *tensors: Tensor) -> Sequence[Any]:
+            return passes.Forward(layer, tensors, batch).run(stream, None)[: len(grads)]
 
         def by_kernels(*grads: Tensor) -> tuple[Tensor, list[Optional]]:
             return passes.Backward(layer, tensors, batch, tape, needed[4:]).run(*grads)
 
-        grads = [torch.zeros_like(tape.stream) if each is None else each for each in (by_middle, by_output)]
         with without_autocast(tape.stream.device):
             if needs_plain_code(grads):
                 grad, *found = differentiate(plain, [tape.stream, *tensors], grads)
@@ -72,8 +74,10 @@ class _Layer(torch.autograd.Function):
 
 def run_layer(
     layer: Layer, tensors: Sequence[Tensor], batch: Batch, stream: Tensor, pending: Optional = None
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
+    """The stream, what is still to be added to it, and the router's logits, if it has any that are wanted."""
+    count = 3 if layer.mixture and batch.router_logits else 2
     with without_autocast(stream.device):
         if not torch.is_grad_enabled():
-            return passes.forward(layer, tensors, batch, stream, pending)[:2]
-        return _Layer.apply(layer, batch, stream, pending, *tensors)[:2]
+            return passes.forward(layer, tensors, batch, stream, pending)[:count]  # type: ignore[return-value]
+        return _Layer.apply(layer, batch, stream, pending, *tensors)[:count]

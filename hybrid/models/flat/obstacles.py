@@ -11,6 +11,7 @@ from hybrid.runtime.tensors import PLAIN_TENSORS
 
 _STOCK_ATTENTION = ("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3", "flash_attention_4")
 _INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "use_cache", "return_dict"}
+_INPUTS |= {"output_router_logits"}
 _LENGTHS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 # Attention ignores these, which trainers and collators pass along.
 _IGNORED = {"num_items_in_batch", "shift_labels", "ignore_index", "seq_idx", "cache_position", "token_type_ids"}

@@ -11,51 +11,29 @@ import torch
 from torch import Tensor
 
 from hybrid import ops
+from hybrid.models.flat import mixture
+from hybrid.models.flat.fp8 import Fp8Linears
 from hybrid.models.flat.layer import DOWN, GATE_UP, OUT, QKV, Layer, Scale
-from hybrid.models.flat.linears import Linears, cast
+from hybrid.models.flat.linears import Linears, Operand, cast
+from hybrid.models.flat.tape import Batch, Optional, Tape
 from hybrid.models.single.decoder import scale_of
 from hybrid.ops.attention.declarations import flat_attention, flat_attention_backward
 from hybrid.ops.dropout.declarations import seeded_dropout
-from hybrid.ops.glus.joined import glu, joined_glu_backward
+from hybrid.ops.fp8.products import Rows
+from hybrid.ops.fp8.steps import fp8_norm, fp8_rows
+from hybrid.ops.glus.joined import joined_glu_backward
 from hybrid.ops.heads.declarations import rope_heads, rope_heads_backward
 from hybrid.ops.norms.declarations import norm_backward
 from hybrid.runtime import private
 
-Optional = Tensor | None
 MOST_RANKS = 1 << 16  # of a group's adapters together, so that each has its own dropout mask
 
 
-class Batch(NamedTuple):
-    """What all layers share in one call."""
-
-    dtype: torch.dtype  # of the matrix products
-    angles: tuple[tuple[Tensor, Tensor], ...]
-    spans: tuple[Tensor, ...]
-    seed: Optional
-    few_launches: bool  # the host's time limits the step, and not the GPU's
-
-
-class Tape(NamedTuple):
-    """What the backward pass reads. A layer that recomputes keeps only the first."""
-
+class Results(NamedTuple):
     stream: Tensor
-    packed: Any = None
-    attention_input: Any = None
-    qkv: Any = None  # only for the norms of q and k
-    q: Any = None
-    k: Any = None
-    v: Any = None
-    attended: Any = None
-    totals: Any = None
-    attention_output: Any = None  # only for a norm after it
-    middle: Any = None  # the stream between attention and the MLP
-    mlp_input: Any = None
-    gate_up: Any = None
-    mlp_output: Any = None  # only for a norm after it
-    narrow_qkv: Any = None
-    narrow_out: Any = None
-    narrow_gate_up: Any = None
-    narrow_down: Any = None
+    pending: Any  # the MLP's output, which is still to be added to the stream
+    router_logits: Optional  # if the batch asks for them
+    tape: Tape
 
 
 def _drop(seed: Optional, salt: int, x: Tensor, ranks: slice, p: float) -> Tensor:
@@ -73,8 +51,11 @@ class Pass:
             pairs = layer.adapters.pairs(packed)
         self.packed = packed
         drops = [functools.partial(_drop, batch.seed, layer.salt * len(pairs) + at) for at in range(len(pairs))]
-        every = zip(layer.groups, pairs, drops, strict=True)
-        self.linears = [Linears(group, tensors, pair, drop, batch.few_launches) for group, pair, drop in every]
+        plain, options = torch.is_grad_enabled(), (batch.dtype, batch.few_launches)
+        self.linears = [
+            (Fp8Linears if group.fp8 and not plain else Linears)(group, tensors, pair, drop, *options)
+            for group, pair, drop in zip(layer.groups, pairs, drops, strict=True)
+        ]
         self.shifted: dict[int, Tensor] = {}
         if places := [norm.weight for norm in layer.norms() if norm.offset]:
             weights = [tensors[at] for at in places]
@@ -98,38 +79,61 @@ class Pass:
         width = self.layer.key_heads * self.layer.head_dim
         return qkv.split_with_sizes([qkv.shape[1] - 2 * width, width, width], 1)
 
-    def _add_and_norm(self, norm: Scale | None, stream: Tensor, branch: Optional) -> tuple[Tensor, Tensor]:
+
+class Forward(Pass):
+    """With gradients enabled it is plain differentiable code, without FP8, which gives the second derivatives."""
+
+    def run(self, stream: Tensor, pending: Optional, with_output: bool = True) -> Results:
+        layer, linears, batch = self.layer, self.linears, self.batch
+        x, stream = self._add_and_norm(layer.before_attention, stream, pending, linears[QKV].takes_rows)
+        qkv, narrow = linears[QKV].forward(x)
+        q, k, v = self._heads(qkv)
+        kept: dict[str, Any] = {"attention_input": x, "narrow_qkv": narrow, "q": q, "k": k, "v": v}
+        kept["qkv"] = qkv if layer.head_norms or layer.whole_norms else None
+        del qkv
+        attended, kept["totals"] = flat_attention(q, k, v, batch.spans[layer.window], layer.scale, layer.softcap)
+        branch, kept["narrow_out"] = linears[OUT].forward(x := linears[OUT].operand(attended.flatten(1)))
+        kept["out_input"] = self._for_weights(OUT, x)
+        kept["attention_output"] = branch if layer.after_attention else None
+
+        as_rows = not layer.mixture and linears[GATE_UP].takes_rows
+        x, middle = self._add_and_norm(layer.before_mlp, stream, self._ending(layer.after_attention, branch), as_rows)
+        needs_output, logits = with_output or bool(layer.after_mlp), None
+        if layer.mixture:
+            output, logits, kept["mixture"] = mixture.forward(layer.mixture, self.tensors, x, needs_output)
+        else:
+            output = self._mlp(x, needs_output, kept)
+        kept["mlp_output"] = output if layer.after_mlp else None
+        tape = Tape(stream, self.packed, attended=attended, middle=middle, mlp_input=x, **kept)
+        pending = self._ending(layer.after_mlp, output) if with_output and output is not None else None
+        return Results(middle, pending, logits if batch.router_logits else None, tape)
+
+    def _mlp(self, x: Operand, needs_output: bool, kept: dict[str, Any]) -> Optional:
+        down, output = self.linears[DOWN], None
+        kept["gate_up"], kept["narrow_gate_up"] = self.linears[GATE_UP].forward(x)
+        if needs_output or down.adapters or (down.takes_rows and self._trains(DOWN)):
+            product = down.glu(kept["gate_up"], self.layer.activation)
+            kept["product"] = self._for_weights(DOWN, product)
+            if needs_output or down.adapters:
+                output, kept["narrow_down"] = down.forward(product)
+        return output
+
+    def _trains(self, which: int) -> bool:
+        return any([self.tensors[at].requires_grad for at in self.layer.groups[which].weights])
+
+    def _for_weights(self, which: int, x: Operand) -> Rows | None:
+        """An FP8 input that the backward pass would otherwise have to write again."""
+        return x if isinstance(x, Rows) and self._trains(which) else None
+
+    def _add_and_norm(self, norm: Scale | None, stream: Tensor, branch: Optional, as_rows: bool) -> tuple[Any, Tensor]:
+        if as_rows and norm:
+            values, scales, *total = fp8_norm(stream, branch, self._scale(norm), norm.eps)
+            return Rows(values, scales), total[0] if total else stream
         if branch is None or norm is None:
             stream = stream if branch is None else stream + branch
             return cast(self._norm(norm, stream), self.batch.dtype), stream
         normed, stream = ops.add_rms_norm(branch, stream, stream.shape[1:], self._scale(norm), norm.eps)
         return cast(normed, self.batch.dtype), stream
-
-
-class Forward(Pass):
-    """With gradients enabled it is plain differentiable code, which gives the second derivatives."""
-
-    def run(self, stream: Tensor, pending: Optional, with_output: bool = True) -> tuple[Tensor, Any, Tape]:
-        """The stream, the MLP's output that is still to be added to it, and the tape."""
-        layer, linears, batch = self.layer, self.linears, self.batch
-        x, stream = self._add_and_norm(layer.before_attention, stream, pending)
-        qkv, narrow_qkv = linears[QKV].forward(x)
-        q, k, v = self._heads(qkv)
-        attention: tuple[Any, ...] = x, qkv if layer.head_norms or layer.whole_norms else None, q, k, v
-        del qkv
-        attended, totals = flat_attention(q, k, v, batch.spans[layer.window], layer.scale, layer.softcap)
-        branch, narrow_out = linears[OUT].forward(attended.flatten(1))
-        attention += attended, totals, branch if layer.after_attention else None
-
-        x, middle = self._add_and_norm(layer.before_mlp, stream, self._ending(layer.after_attention, branch))
-        gate_up, narrow_gate_up = linears[GATE_UP].forward(x)
-        output = narrow_down = None
-        if with_output or layer.after_mlp or linears[DOWN].adapters:
-            gate, up = gate_up.chunk(2, 1)
-            output, narrow_down = linears[DOWN].forward(glu(gate, up, layer.activation))
-        mlp = middle, x, gate_up, output if layer.after_mlp else None
-        tape = Tape(stream, self.packed, *attention, *mlp, narrow_qkv, narrow_out, narrow_gate_up, narrow_down)  # type: ignore[call-arg]
-        return middle, self._ending(layer.after_mlp, output) if with_output and output is not None else None, tape
 
     def _heads(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         layer, (q_scale, k_scale, eps) = self.layer, self._head_norms()
@@ -147,7 +151,7 @@ class Forward(Pass):
 class Backward(Pass):
     def __init__(self, layer: Layer, tensors: Sequence[Tensor], batch: Batch, tape: Tape, needed: Sequence[bool]):
         if tape.middle is None:
-            _, _, tape = Forward(layer, tensors, batch).run(tape.stream, None, with_output=False)
+            tape = Forward(layer, tensors, batch).run(tape.stream, None, with_output=False).tape
         super().__init__(layer, tensors, batch, tape.packed)
         self.tape, self.needed, self.found = tape, needed, list[Optional]([None] * len(tensors))
         self.by_packed, self.by_pairs = None, list[Any]()
@@ -155,21 +159,20 @@ class Backward(Pass):
             self.by_packed = torch.empty_like(tape.packed)
             self.by_pairs = layer.adapters.pairs(self.by_packed)
 
-    def run(self, by_middle: Tensor, by_output: Tensor) -> tuple[Tensor, list[Optional]]:
-        """From the gradients by the forward pass's two results: that by its summed input, and those by the tensors."""
+    def run(self, by_middle: Tensor, by_output: Tensor, by_logits: Optional = None) -> tuple[Tensor, list[Optional]]:
+        """From the gradients by the forward pass's results: that by its summed input, and those by the tensors."""
         layer, tape, batch = self.layer, self.tape, self.batch
         grad = self._through_ending(layer.after_mlp, by_output, tape.mlp_output)
-        by_product, by_narrow = self.linears[DOWN].by_input(grad)
-        by_gate_up, product = joined_glu_backward(tape.gate_up, by_product, layer.activation)
-        del by_product
-        self._to_parameters(DOWN, grad, product, tape.narrow_down, by_narrow)
-        del product
-        grad = self._through_linears(GATE_UP, by_gate_up, tape.mlp_input, tape.narrow_gate_up)
-        del by_gate_up
+        if layer.mixture:
+            inputs = tape.mlp_input, tape.mixture, grad, by_logits
+            grad = mixture.backward(layer.mixture, self.tensors, *inputs, self.needed, self.found)
+        else:
+            grad = self._through_linears(GATE_UP, self._through_glu(grad), tape.mlp_input, tape.narrow_gate_up)
         by_middle = self._through_norm(layer.before_mlp, grad, tape.middle, by_middle)
 
         grad = self._through_ending(layer.after_attention, by_middle, tape.attention_output)
-        grad = self._through_linears(OUT, grad, tape.attended.flatten(1), tape.narrow_out).view(tape.attended.shape)
+        grad = self._through_linears(OUT, grad, tape.out_input or tape.attended.flatten(1), tape.narrow_out)
+        grad = grad.view(tape.attended.shape)
         attention = tape.q, tape.k, tape.v, batch.spans[layer.window], tape.attended, tape.totals
         grad = self._through_rope(flat_attention_backward(*attention, grad, layer.scale, layer.softcap))
         grad = self._through_linears(QKV, grad, tape.attention_input, tape.narrow_qkv)
@@ -179,6 +182,21 @@ class Backward(Pass):
             first = layer.first_adapter
             self.found[first:] = layer.adapters.unpack(self.by_packed, self.tensors[first:])
         return by_stream, [grad if wanted else None for grad, wanted in zip(self.found, self.needed, strict=True)]
+
+    def _through_glu(self, grad: Tensor) -> Operand:
+        """From the gradient by the MLP's output."""
+        tape, activation, down = self.tape, self.layer.activation, self.linears[DOWN]
+        grad, product = down.gradient(grad), tape.product
+        by_product, by_narrow = down.by_input(grad)
+        lacks_product = product is None and any([self.needed[at] for at in down.group.weights])
+        if down.takes_rows and self.linears[GATE_UP].takes_gradient_rows and not lacks_product:
+            by_gate_up: Operand = Rows(*fp8_rows(tape.gate_up, by_product, activation))
+        else:
+            by_gate_up, again = joined_glu_backward(tape.gate_up, by_product, activation)
+            product = product or again
+        del by_product
+        self._to_parameters(DOWN, grad, product, tape.narrow_down, by_narrow)
+        return by_gate_up
 
     def _through_ending(self, norm: Scale | None, grad: Tensor, branch: Tensor) -> Tensor:
         grad = grad if self.layer.multiplier == 1 else grad * self.layer.multiplier
@@ -206,19 +224,18 @@ class Backward(Pass):
                 self.found[norm.weight] = grad.to(self.tensors[norm.weight].dtype)
         return found
 
-    def _through_linears(self, which: int, grad: Tensor, x: Tensor, narrow: Optional) -> Tensor:
+    def _through_linears(self, which: int, grad: Any, x: Operand, narrow: Optional) -> Tensor:
+        grad = self.linears[which].gradient(grad)
         by_input, by_narrow = self.linears[which].by_input(grad)
         self._to_parameters(which, grad, x, narrow, by_narrow)
         return by_input
 
-    def _to_parameters(self, which: int, grad: Tensor, x: Tensor, narrow: Any, by_narrow: Any) -> None:
+    def _to_parameters(self, which: int, grad: Any, x: Any, narrow: Any, by_narrow: Any) -> None:
         self.linears[which].by_weights(grad, x, self.needed, self.found)
         if self.by_pairs and narrow is not None:
             self.linears[which].by_adapters(grad, x, narrow, by_narrow, self.by_pairs[which])
 
 
-def forward(
-    layer: Layer, tensors: Sequence[Tensor], batch: Batch, stream: Tensor, pending: Optional
-) -> tuple[Tensor, Tensor, Tape]:
-    stream, pending, tape = Forward(layer, tensors, batch).run(stream, pending)
-    return stream, pending, Tape(tape.stream) if layer.recomputes else tape
+def forward(layer: Layer, tensors: Sequence[Tensor], batch: Batch, stream: Tensor, pending: Optional) -> Results:
+    results = Forward(layer, tensors, batch).run(stream, pending)
+    return results._replace(tape=Tape(results.tape.stream)) if layer.recomputes else results

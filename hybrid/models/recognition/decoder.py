@@ -138,6 +138,7 @@ def compare_backbone(backbone: Any) -> Backbone | str:
     window, count = getattr(backbone.config, "sliding_window", None), backbone.config.num_hidden_layers
     reaches = [name for name in ("sliding_window", "attention_chunk_size") if getattr(backbone.config, name, None)]
     changes = {"_attn_implementation": "eager", **dict.fromkeys(reaches, _WINDOW)}
+    changes |= {"output_router_logits": False} if hasattr(backbone.config, "output_router_logits") else {}
     steps, norm, received = [bend(6) for _ in range(count)], bend(6), list[Any]()
     entering: list[Tensor] = []
 

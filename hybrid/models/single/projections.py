@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hybrid.core import choice
-from hybrid.models.installing import is_plain_linear
+from hybrid.models.installing import is_fp8, is_plain_linear
 from hybrid.runtime import private
 
 Glu = Callable[[Tensor, Any], Tensor]
@@ -19,7 +19,7 @@ def _can_fuse(x: Tensor, linears: Sequence[nn.Module]) -> bool:
     if torch.compiler.is_compiling() or not torch.is_grad_enabled() or private.under_transform():
         return False
     ordinary = type(x) is Tensor and (x.is_cuda or x.is_cpu) and not x.is_nested and x.ndim > 1
-    return ordinary and x.requires_grad and all(map(is_plain_linear, linears))
+    return ordinary and x.requires_grad and all(map(is_plain_linear, linears)) and not any(map(is_fp8, linears))
 
 
 def project(x: Tensor, linears: Sequence[Any]) -> list[Tensor]:

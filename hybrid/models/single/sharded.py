@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hybrid.models.installing import hooks_of
+from hybrid.models.installing import has_own_forward, hooks_of
 from hybrid.runtime import private
 from hybrid.runtime.tensors import PLAIN_TENSORS
 
@@ -24,7 +24,7 @@ def has_only_fsdp_hooks(module: nn.Module) -> bool:
 
 def is_sharded_linear(module: nn.Module) -> bool:
     """Whether this is an `nn.Linear` that `fully_shard` was given, alone or in a list, and nothing else altered."""
-    if not hasattr(module, "unshard") or "forward" in vars(module):
+    if not hasattr(module, "unshard") or not has_own_forward(module):
         return False
     fsdp = sys.modules.get(_FSDP)
     if fsdp is None or not isinstance(module, fsdp.FSDPModule) or type(module).__bases__[1:] != (nn.Linear,):

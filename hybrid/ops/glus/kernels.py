@@ -27,7 +27,7 @@ def _sigmoid(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _activate(x: tl.tensor, OPTIONS: tl.constexpr) -> tl.tuple:
+def activate(x: tl.tensor, OPTIONS: tl.constexpr) -> tl.tuple:
     """The activation and its slope. Each is x times a gate."""
     if OPTIONS.activation == "silu":
         gate, rise = _sigmoid(x, OPTIONS.precise)
@@ -50,12 +50,12 @@ def _activate(x: tl.tensor, OPTIONS: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _forward(gate: tl.tensor, up: tl.tensor, c: tl.tensor, scalar: tl.tensor, OPTIONS: tl.constexpr) -> tl.tensor:
-    return _activate(gate, OPTIONS)[0] * up
+    return activate(gate, OPTIONS)[0] * up
 
 
 @triton.jit
 def _backward(gate: tl.tensor, up: tl.tensor, grad: tl.tensor, scalar: tl.tensor, OPTIONS: tl.constexpr) -> tl.tuple:
-    value, slope = _activate(gate, OPTIONS)
+    value, slope = activate(gate, OPTIONS)
     return grad * up * slope, grad * value
 
 
@@ -78,7 +78,7 @@ def joined_backward(
     gate = convert(tl.load(joined + whole + column, exists), OPTIONS.compute)
     up = convert(tl.load(joined + whole + OPTIONS.width + column, exists), OPTIONS.compute)
     incoming = convert(tl.load(grad + half + column, exists), OPTIONS.compute)
-    value, slope = _activate(gate, OPTIONS)
+    value, slope = activate(gate, OPTIONS)
     store(out + whole + column, incoming * up * slope, exists)
     store(out + whole + OPTIONS.width + column, incoming * value, exists)
     store(product + half + column, value * up, exists)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from hybrid.ops.fp8 import products
 from hybrid.runtime.strides import accumulator
 
 # Each chunk rounds a 16-bit weight gradient once more. Up to this many stay within twice the error of one.
@@ -55,9 +56,32 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> Non
         total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
 
 
+class Fp8Head:
+    """A chunk's three products in FP8."""
+
+    def __init__(self, linear_weight: Tensor, bias: Tensor | None, by_input: bool) -> None:
+        self.weight, self.bias = products.rows_of(linear_weight), bias
+        self.turned = products.transposed(self.weight) if by_input else self.weight
+
+    def project(self, x: Tensor) -> Tensor:
+        self.x = products.rows_of(x)
+        logits = products.forward(self.x, self.weight, x.dtype)
+        return logits if self.bias is None else logits.add_(self.bias)
+
+    def add_gradients(self, grad: Tensor, for_input: Tensor | None, for_weight: Tensor | None, first: bool) -> None:
+        """Of the chunk that was projected last."""
+        if for_input is None and for_weight is None:
+            return
+        rows = products.rows_of(grad)
+        if for_input is not None:
+            for_input.copy_(products.forward(rows, self.turned, torch.bfloat16))
+        if for_weight is not None:
+            (for_weight.copy_ if first else for_weight.add_)(products.by_weight(rows, self.x, for_weight.dtype))
+
+
 def sweep(
     input: Tensor, linear_weight: Tensor, bias: Tensor | None, visit: Visit, wanted: Sequence[bool], step: int,
-    *, room: Tensor | None = None, filled: bool = False, backwards: bool = False,
+    *, room: Tensor | None = None, filled: bool = False, backwards: bool = False, fp8: bool = False,
 ) -> list[Tensor]:  # fmt: skip
     """Visits the logits, `step` tokens at a time, and returns the `wanted` gradients: by input, weight and bias.
 
@@ -70,17 +94,21 @@ def sweep(
     new, total_dtype = input.new_empty if tokens else input.new_zeros, wide if sum_wide else input.dtype
     for_weight = new(linear_weight.shape, dtype=total_dtype) if by_weight else None
     for_bias = input.new_zeros(classes, dtype=wide) if by_bias else None
-    room = new_logits(input, min(step, tokens), classes) if room is None else room
+    in_fp8 = Fp8Head(linear_weight, bias, by_input) if fp8 else None
+    room = new_logits(input, 0 if fp8 else min(step, tokens), classes) if room is None else room
 
     for done, start in enumerate(range(0, tokens, step)[:: -1 if backwards else 1]):
         rows = slice(start, start + step)
         x = input[rows]
-        logits = room if filled and not start else project(x, linear_weight, bias, room)
-        visit(logits, rows)
-        if for_input is not None:
-            torch.mm(logits, linear_weight, out=for_input[rows])
-        if for_weight is not None:
-            _add_product(for_weight, logits.t(), x, first=not done)
+        if in_fp8:
+            visit(logits := in_fp8.project(x), rows)
+            in_fp8.add_gradients(logits, None if for_input is None else for_input[rows], for_weight, first=not done)
+        else:
+            visit(logits := room if filled and not start else project(x, linear_weight, bias, room), rows)
+            if for_input is not None:
+                torch.mm(logits, linear_weight, out=for_input[rows])
+            if for_weight is not None:
+                _add_product(for_weight, logits.t(), x, first=not done)
         if for_bias is not None:
             for_bias += logits.sum(0, dtype=wide)
         del logits

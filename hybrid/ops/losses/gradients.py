@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hybrid.core.gradients import differentiate_reference
 from hybrid.core.op import Op
+from hybrid.ops.common import needs_reference
 from hybrid.ops.losses import steps
 from hybrid.ops.losses.head import NO_GRADIENTS, Wanted
-from hybrid.runtime import private
 
 FEWEST_EARLY = 16  # tokens. Scaling an early gradient rounds it again, which shows where few terms make it up.
 
@@ -18,11 +18,6 @@ FEWEST_EARLY = 16  # tokens. Scaling an early gradient rounds it again, which sh
 def may_be_early(rows: Tensor, reduction: str) -> bool:
     # In float16, the gradients would underflow before a GradScaler's factor could reach them.
     return reduction != "none" and rows.dtype != torch.float16 and rows.shape[0] >= FEWEST_EARLY
-
-
-def needs_reference(grad: Tensor) -> bool:
-    """Whether this backward pass is for second derivatives, or for a vectorized Jacobian."""
-    return torch.is_grad_enabled() or (not torch.compiler.is_compiling() and not private.has_memory(grad))
 
 
 def by_reference(op: Op, arguments: dict[str, Any], grads: Sequence[Tensor], wanted: Wanted) -> list[Any]:

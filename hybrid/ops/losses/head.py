@@ -1,6 +1,5 @@
 """A linear head's arguments, and what it does to its logits before a softmax."""
 
-import math
 from typing import Any
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from hybrid.core.op import FLOATS
 from hybrid.core.samples import Make
-from hybrid.runtime import private
+from hybrid.ops.common import check_number
 
 # A scale, then a soft cap, then a temperature. A plain tuple, so that it passes through torch.library.
 Bend = tuple[float, float | None, float]
@@ -16,10 +15,6 @@ Wanted = tuple[bool, bool, bool]  # gradients: by the input, the layer's weight 
 
 STRAIGHT: Bend = 1.0, None, 1.0
 NO_GRADIENTS: Wanted = False, False, False
-
-
-def is_traced() -> bool:
-    return bool(torch.compiler.is_compiling() or private.under_dispatch_mode() or private.jit_is_tracing())
 
 
 def bend_of(scale: float, softcap: float | None, temperature: float = 1.0) -> Bend | None:
@@ -40,14 +35,6 @@ def slope(logits: Tensor, bend: Bend | None) -> Tensor | float:
     """The derivative of `bent`."""
     scale, softcap, temperature = bend or STRAIGHT
     return scale / temperature * (1 if softcap is None else 1 - torch.tanh(logits * scale / softcap).square())
-
-
-def check_number(name: str, value: Any, *, above: float = -math.inf, least: float = -math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float)):
-        raise TypeError(f"{name} must be a float, not {type(value).__name__}")
-    if not (above < value < math.inf and value >= least):
-        bound = f" above {above}" if above > -math.inf else f" of at least {least}" if least > -math.inf else ""
-        raise ValueError(f"{name} must be a finite number{bound}, not {value}")
 
 
 def check_bend(scale: Any, softcap: Any, whose: str = "") -> None:

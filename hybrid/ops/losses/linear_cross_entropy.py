@@ -10,6 +10,8 @@ from torch import Tensor
 from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
+from hybrid.ops.common import check_number
+from hybrid.ops.fp8.linear import check_layer, fp8_linear
 from hybrid.ops.losses import driver, gradients, head, skipping, steps
 from hybrid.ops.losses.cross_entropy import REDUCTIONS, check_labels, cross_entropy, loss_dtype, supports_labels
 from hybrid.ops.losses.head import Wanted
@@ -34,13 +36,14 @@ def _linear_cross_entropy(
     softcap: float | None = None,
     z_loss: float = 0.0,
     skip_ignored: bool = False,
+    fp8: bool = False,
 ) -> Tensor:
     """cross_entropy(linear(input, linear_weight, linear_bias), target), without ever holding all the logits.
 
     As torch.nn.functional.linear_cross_entropy, whose `options` it accepts and does not need. The logits are multiplied
     by `logit_scale`, and then become softcap * tanh(logits / softcap). Each token's loss gains
     z_loss * logsumexp(logits)^2, times its label's weight. With `skip_ignored`, it waits for the GPU to say which
-    tokens have a label, and projects only those.
+    tokens have a label, and projects only those. With `fp8`, the three products run in FP8.
     """
     _check_layer(input, linear_weight, linear_bias)
     _check_options(target, logit_scale, softcap, z_loss)
@@ -48,7 +51,8 @@ def _linear_cross_entropy(
     if skip_ignored and linear_weight.dim() == input.dim() == 2 and target.shape == input.shape[:1]:
         input, labels, kept = skipping.labelled(input, target, ignored)
     bias = linear_bias if linear_bias is None else linear_bias.flatten()
-    logits = F.linear(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
+    project = fp8_linear if fp8 else F.linear
+    logits = project(input, linear_weight.flatten(0, -2), bias).unflatten(-1, linear_weight.shape[:-1])
     logits = head.bent(logits if dtype is None else logits.to(dtype), head.bend_of(logit_scale, softcap))
     loss = cross_entropy.call_reference(logits, labels, weight, None, ignored, None, reduction, label_smoothing, dtype)
     if z_loss:
@@ -70,7 +74,7 @@ def _check_layer(input: Tensor, linear_weight: Tensor, bias: Optional) -> None:
 
 def _check_options(target: Tensor, scale: float, softcap: float | None, z_loss: float) -> None:
     head.check_bend(scale, softcap)
-    head.check_number("z_loss", z_loss, least=0)
+    check_number("z_loss", z_loss, least=0)
     if z_loss and target.is_floating_point():
         raise ValueError("z_loss needs labels as the target, not probabilities")
 
@@ -83,6 +87,7 @@ class _Settings(NamedTuple):
     smoothing: float
     bend: head.Bend | None = None
     z_loss: float = 0.0
+    fp8: bool = False
 
 
 def _chunked_reference(
@@ -103,7 +108,7 @@ def _sweep(
     backend: str, input: Tensor, linear_weight: Tensor, bias: Optional, target: Tensor, weight: Optional,
     grad: Optional, settings: tuple[Any, ...], wanted: Wanted,
 ) -> Any:  # fmt: skip
-    (reduction, ignored, smoothing, bend, z_loss), wide = _Settings(*settings), accumulator(input.dtype)
+    (reduction, ignored, smoothing, bend, z_loss, fp8), wide = _Settings(*settings), accumulator(input.dtype)
     divisor, of_chunks, steady = None, [], "triton:steady" if backend == "triton" else backend
     if any(wanted):
         grads = (input.new_ones((), dtype=wide) if grad is None else grad).expand(len(input))
@@ -120,7 +125,7 @@ def _sweep(
             )
 
     step = driver.tokens_per_chunk(input, linear_weight, wanted[1])
-    found = driver.sweep(input, linear_weight, bias, visit, wanted, step)
+    found = driver.sweep(input, linear_weight, bias, visit, wanted, step, fp8=fp8)
     losses = driver.joined(of_chunks, input, 2)
     loss = steps.reduce_losses("torch", losses, [len(input)], reduction, wide)[0]  # a new count compiles nothing
     return (loss, *found) if found else loss
@@ -148,12 +153,12 @@ def _differentiate(
     input: Tensor, linear_weight: Tensor, bias: Optional, target: Tensor, weight: Optional, grad: Tensor,
     settings: tuple[Any, ...], wanted: Wanted,
 ) -> list[Any]:  # fmt: skip
-    reduction, ignored, smoothing, bend, z_loss = settings
+    reduction, ignored, smoothing, bend, z_loss, fp8 = settings
     scale, softcap, _ = bend or head.STRAIGHT
     arguments = dict(
         input=input, linear_weight=linear_weight, target=target, linear_bias=bias, weight=weight, reduction=reduction,
         ignore_index=ignored, label_smoothing=smoothing, dtype=grad.dtype, logit_scale=scale, softcap=softcap,
-        z_loss=z_loss,
+        z_loss=z_loss, fp8=fp8,
     )  # fmt: skip
     return gradients.by_reference(linear_cross_entropy, arguments, [grad], wanted)
 
@@ -164,21 +169,25 @@ _LinearCrossEntropy = gradients.reduced_loss(chunked, _differentiate)
 def _check(
     input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
     ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None, scale: float,
-    softcap: float | None, z_loss: float, skip_ignored: bool,
+    softcap: float | None, z_loss: float, skip_ignored: bool, fp8: bool,
 ) -> None:  # fmt: skip
     if not isinstance(ignore_index, int | None):
         raise TypeError(f"ignore_index must be an int or None, not {type(ignore_index).__name__}")
     _check_layer(input, linear_weight, bias)
     _check_options(target, scale, softcap, z_loss)
+    if fp8:
+        check_layer(input, linear_weight.flatten(0, -2))
     check_labels((*input.shape[:-1], *linear_weight.shape[:-1]), target, weight, reduction, smoothing)
 
 
 def _supports(
     input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
     ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None, scale: float,
-    softcap: float | None, z_loss: float, skip_ignored: bool,
+    softcap: float | None, z_loss: float, skip_ignored: bool, fp8: bool,
 ) -> bool | str:  # fmt: skip
     _check_options(target, scale, softcap, z_loss)  # torch.compile traces this, and not the check
+    if fp8:
+        check_layer(input, linear_weight.flatten(0, -2))
     if input.dim() not in (1, 2) or linear_weight.dim() != 2 or reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
         return "a loss over several dimensions is left to torch"
     if (verdict := head.supports_head(input, linear_weight, bias)) is not True:
@@ -208,7 +217,7 @@ linear_cross_entropy = define_op(
     autocast=_autocast,
     samples=_samples,
     bench=head.bench_with_labels,
-    growth=Growth(("logit_scale", "softcap", "z_loss", "skip_ignored")),
+    growth=Growth(("logit_scale", "softcap", "z_loss", "skip_ignored", "fp8")),
 )
 
 
@@ -216,10 +225,10 @@ linear_cross_entropy = define_op(
 def _in_triton(
     input: Tensor, linear_weight: Tensor, target: Tensor, bias: Optional, weight: Optional, reduction: str,
     ignore_index: int | None, smoothing: float, options: object, dtype: torch.dtype | None, scale: float,
-    softcap: float | None, z_loss: float, skip_ignored: bool,
+    softcap: float | None, z_loss: float, skip_ignored: bool, fp8: bool,
 ) -> Tensor:  # fmt: skip
     ignored, wanted = -100 if ignore_index is None else ignore_index, head.wanted_gradients(input, linear_weight, bias)
-    settings = reduction, ignored, smoothing, head.bend_of(scale, softcap), z_loss
+    settings = reduction, ignored, smoothing, head.bend_of(scale, softcap), z_loss, bool(fp8)
     rows, labels = head.as_rows(input, linear_weight), target.reshape(-1).contiguous()
     rows, labels, kept = skipping.labelled(rows, labels, ignored) if skip_ignored else (rows, labels, None)
     weight, early = weight if weight is None else weight.contiguous(), gradients.may_be_early(rows, reduction)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.samples import Make
+from hybrid.ops.common import check_number
 from hybrid.ops.losses import distributions, driver, gradients, head
 from hybrid.ops.losses import divergence_steps as steps
 from hybrid.ops.losses.head import Wanted
@@ -155,8 +156,8 @@ def _check(
         )
     head.check_bend(scale, softcap)
     head.check_bend(teacher_scale, teacher_softcap, "teacher_")
-    head.check_number("temperature", temperature, above=0)
-    head.check_number("beta", beta)
+    check_number("temperature", temperature, above=0)
+    check_number("beta", beta)
     if not 0 <= beta <= 1:
         raise ValueError(f"beta must be between 0 and 1, not {beta}")
     if reduction not in REDUCTIONS:

@@ -10,6 +10,7 @@ from torch import Tensor
 from hybrid.core.op import FLOATS, define_op
 from hybrid.core.plain_call import check_memory
 from hybrid.core.samples import Make
+from hybrid.ops.common import check_number, is_traced, needs_reference
 from hybrid.ops.losses import distributions, driver, gradients, head, skipping
 from hybrid.ops.losses import log_prob_steps as steps
 from hybrid.ops.losses.head import Wanted
@@ -81,7 +82,8 @@ class _Settings(NamedTuple):
 
 def _tokens_per_chunk(input: Tensor, linear_weight: Tensor, settings: _Settings) -> int:
     """As many as may be held, since the backward pass need not compute the first chunk's logits again."""
-    fitting = driver.tokens_within(input, linear_weight, settings.max_logit_bytes or driver.CHUNK_BYTES)
+    usual_bytes = driver.CHUNK_BYTES * (1 if settings.by_weight else 2)  # a frozen weight leaves its gradient's room
+    fitting = driver.tokens_within(input, linear_weight, settings.max_logit_bytes or usual_bytes)
     usual = 1 if settings.max_logit_bytes else driver.tokens_per_chunk(input, linear_weight, settings.by_weight)
     return max(fitting, usual)
 
@@ -152,7 +154,7 @@ class _LinearLogProbs(torch.autograd.Function):
         ctx: Any, input: Tensor, linear_weight: Tensor, bias: Optional, target: Tensor, settings: Any, wanted: Wanted
     ) -> tuple[Tensor, ...]:
         room, (_, _, entropy, metrics, _, _) = None, settings
-        if any(wanted) and not head.is_traced():
+        if any(wanted) and not is_traced():
             step = _tokens_per_chunk(input, linear_weight, _Settings(*settings))
             room = driver.new_logits(input, min(step, len(input)), len(linear_weight))
         layer = input, linear_weight, bias, target
@@ -167,14 +169,14 @@ class _LinearLogProbs(torch.autograd.Function):
         (input, linear_weight, bias, target, statistics, room), wanted = ctx.saved_tensors, ctx.wanted
         ignored, bend, entropy, _, _, _ = ctx.settings
         grads = grads[: 1 + entropy]
-        if any([gradients.needs_reference(grad) for grad in grads]):
+        if any([needs_reference(grad) for grad in grads]):
             scale, softcap, temperature = bend or head.STRAIGHT
             arguments = dict(
                 input=input, linear_weight=linear_weight, target=target, temperature=temperature, softcap=softcap,
                 entropy=entropy, linear_bias=bias, logit_scale=scale, ignore_index=ignored,
             )  # fmt: skip
             return *gradients.by_reference(linear_log_probs, arguments, grads, wanted), None, None, None
-        if ctx.unspent and not head.is_traced():
+        if ctx.unspent and not is_traced():
             # Through .data, autograd sees no write, and lets a second backward pass run. That one computes them again.
             room, ctx.unspent = room.data, False
         else:
@@ -190,7 +192,7 @@ def _check(
 ) -> None:  # fmt: skip
     head.check_head(input, linear_weight, bias, ("input", "linear_weight", "linear_bias"))
     head.check_bend(scale, softcap)
-    head.check_number("temperature", temperature, above=0)
+    check_number("temperature", temperature, above=0)
     if target.dtype != torch.int64:
         raise RuntimeError(f"target must be int64, not {target.dtype}")
     if target.shape != input.shape[:-1]:

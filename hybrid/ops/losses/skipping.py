@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hybrid.ops.losses.head import is_traced
+from hybrid.ops.common import is_traced
 from hybrid.runtime.devices import is_capturing
 from hybrid.runtime.tensors import tensor_obstacle
 

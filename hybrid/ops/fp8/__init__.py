@@ -1,0 +1,1 @@
+"""Matrix products in FP8, and the steps that write their operands."""
