@@ -11,15 +11,16 @@ from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "finetuning"]
-BENCHMARKS += ["trainers", "head_losses"]
-WITH_DATA = {"htm", "nab", "circuits"}
+BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training"]
+WITH_DATA = {"htm", "nab", "circuits", "fp8_training"}
+WITH_PLOT = {"kernels", "fp8_training"}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="the folder to write to")
-    parser.add_argument("--data", type=Path, help="the folder of reference data, with the folders nab/ and circuits/")
+    parser.add_argument("--data", type=Path, help="the folder of reference data, with nab/, circuits/ and text/")
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {', '.join(unknown)}")
@@ -30,7 +31,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names or BENCHMARKS:
         module = importlib.import_module(f"bench.{name}")
-        folders = [options.data] if name in WITH_DATA else [options.out] if name == "kernels" else []
+        folders = [options.data] * (name in WITH_DATA) + [options.out] * (name in WITH_PLOT)
         page = markdown(name, module.__doc__, module.run(*folders), " --data DATA" if name in WITH_DATA else "")
         (options.out / f"{name}.md").write_text(page)
         print(page, flush=True)

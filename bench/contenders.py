@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 CACHES = ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "CUDA_CACHE_PATH")
+COLD = "HYBRID_BENCH_COLD"  # is set in a process that starts with empty caches
 MARK = "bench "  # sets a contender's messages apart from whatever its libraries print
 
 
@@ -35,7 +36,7 @@ def start(module: str, contender: str, stack: contextlib.ExitStack, cold: bool =
     process = subprocess.Popen(
         [sys.executable, "-m", module, contender],
         cwd=Path(__file__).parents[1],
-        env={**os.environ, **{name: os.path.join(folder, name.lower()) for name in CACHES if cold}},
+        env={**os.environ, **{name: os.path.join(folder, name.lower()) for name in (*CACHES, COLD) if cold}},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,

@@ -22,6 +22,7 @@ HYBRID_BENCH_PEERS and HYBRID_BENCH_WORKLOADS, both comma lists, restrict the ru
 import contextlib
 import gc
 import importlib
+import json
 import os
 import sys
 import tempfile
@@ -32,15 +33,16 @@ from typing import Any
 import torch
 
 import hybrid
-from bench.contenders import chosen, is_installed, message, profile_kernels, send, start
+from bench.contenders import COLD, chosen, is_installed, message, profile_kernels, send, start
 from bench.report import Table, announced
-from bench.workloads import WORKLOADS, Inputs, Workload, batches, build_model, with_lora
+from bench.workloads import OTHERS, WORKLOADS, Inputs, Workload, batches, build_model, with_lora
 
 PEERS = ("eager", "liger", "compile")
 FIRST_STEPS, TIMED_STEPS, KERNELS_SHOWN = 30, 16, 12
 PROFILED_STEPS = 3
 RATE = 1e-4
 
+Plan = dict[str, Sequence[str]]  # the contenders on each workload; the first is ours, and is profiled
 Step = Callable[[Inputs], torch.Tensor]
 
 
@@ -49,16 +51,20 @@ def build_step(workload: Workload, contender: str, device: str) -> Step:
     if contender == "liger":  # it rewrites transformers' globals, which only this process sees
         liger = importlib.import_module("liger_kernel.transformers")
         getattr(liger, f"apply_liger_kernel_to_{model.config.model_type}")(model=model)
+    if contender == "torchao":
+        convert = importlib.import_module("torchao.float8").convert_to_float8_training
+        convert(model, module_filter_fn=lambda module, name: name != "lm_head")
     model = with_lora(model) if workload.lora else model
     parameters, ours = [each for each in model.parameters() if each.requires_grad], contender.startswith("hybrid")
     optimizer: torch.optim.Optimizer
     if ours:
-        report = hybrid.patch(model, graphs=contender.endswith("graphs"))
+        options = {"graphs": "graphs" in contender, "fp8": "FP8" in contender, "fp8_head": "head" in contender}
+        report = hybrid.patch(model, **options)
         assert not report.left, report
         optimizer = hybrid.optim.AdamW(parameters, lr=RATE, max_grad_norm=1.0)
     else:
         optimizer = torch.optim.AdamW(parameters, lr=RATE, fused=True)
-    forward = torch.compile(model) if contender == "compile" else model
+    forward = torch.compile(model) if contender in ("compile", "torchao") else model
 
     def step(inputs: Inputs) -> torch.Tensor:
         with torch.autocast(device, torch.bfloat16, enabled=workload.lora):
@@ -94,7 +100,7 @@ def ours_for(workload: Workload) -> list[str]:
     return ["hybrid, graphs"] * (workload.layout == "padded") + ["hybrid"]
 
 
-def measure(workload: Workload, contender: str) -> dict[str, Any]:
+def measure(workload: Workload, contender: str, profiled: bool) -> dict[str, Any]:
     step, data = build_step(workload, contender, "cuda"), batches(workload, FIRST_STEPS + TIMED_STEPS, "cuda")
     first, later = data[:FIRST_STEPS], data[FIRST_STEPS:]
     torch.cuda.empty_cache()
@@ -112,7 +118,9 @@ def measure(workload: Workload, contender: str) -> dict[str, Any]:
         step(later[0])
     assert set(calls.backends["flat_attention_backward"]) == {"triton"}, calls
     assert bool(calls["flat_stack_graph"]) == contender.endswith("graphs"), calls
-    if contender != ours_for(workload)[0]:
+    assert set(calls.backends["fp8_product"]) == ({"scaled_mm"} if "FP8" in contender else set()), calls
+    assert set(calls.backends["grouped_outer"]) == ({"triton"} if "num_experts" in workload.config else set()), calls
+    if not profiled:
         return row
     return {**row, "kernels": profile_kernels(lambda: step(later[0]), PROFILED_STEPS)}
 
@@ -123,30 +131,33 @@ def serve() -> None:
         importlib.import_module(module)
     torch.ones(1, device="cuda")
     send({})
-    models = set()
+    models, empties_caches = set(), sys.argv[1] == "hybrid" and COLD in os.environ
     for line in sys.stdin:
-        contender, name = line.rstrip().split("\t")
-        if contender.startswith("hybrid") and (kind := WORKLOADS[name].config["model_type"]) not in models:
+        contender, name, profiled = json.loads(line)
+        workload = (WORKLOADS | OTHERS)[name]
+        if empties_caches and (kind := workload.config["model_type"]) not in models:
             models.add(kind)
             os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.path.dirname(os.environ["TRITON_CACHE_DIR"]))
             hybrid.registry.clear_cache()
-        result = measure(WORKLOADS[name], contender)
+        result = measure(workload, contender, profiled)
         gc.collect()
         torch.cuda.empty_cache()
         send(result)
 
 
-def _measure_all(names: list[str], peers: list[str]) -> dict[str, dict[str, dict[str, Any]]]:
-    results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in names}
+def _measure_all(plan: Plan, cold: bool) -> dict[str, dict[str, dict[str, Any]]]:
+    results: dict[str, dict[str, dict[str, Any]]] = {name: {} for name in plan}
+    owners = dict.fromkeys(contender.partition(",")[0] for contenders in plan.values() for contender in contenders)
     with contextlib.ExitStack() as stack:
-        processes = {name: start("bench.finetuning", name, stack, name == "hybrid") for name in ("hybrid", *peers)}
+        processes = {name: start("bench.finetuning", name, stack, cold and name == "hybrid") for name in owners}
         processes = {name: process for name, process in processes.items() if message(process) is not None}
-        for name in names:
-            workload = WORKLOADS[name]
-            for contender in (*ours_for(workload), *workload.peers):
+        for name, contenders in plan.items():
+            for contender in contenders:
                 if (owner := contender.partition(",")[0]) not in processes:
                     continue
-                print(contender, name, sep="\t", file=processes[owner].stdin, flush=True)
+                print(
+                    json.dumps([contender, name, contender == contenders[0]]), file=processes[owner].stdin, flush=True
+                )
                 if (result := message(processes[owner])) is None:
                     if owner == "hybrid":
                         raise RuntimeError(f"hybrid failed on {name}; its error is above")
@@ -158,17 +169,17 @@ def _measure_all(names: list[str], peers: list[str]) -> dict[str, dict[str, dict
     return results
 
 
-def run() -> list[Table]:
-    peers = list(filter(is_installed, chosen("HYBRID_BENCH_PEERS", PEERS)))
-    rows, profiles = [], []
-    for name, results in _measure_all(chosen("HYBRID_BENCH_WORKLOADS", list(WORKLOADS)), peers).items():
-        best = ours_for(WORKLOADS[name])[0]
+def compare(plan: Plan, cold: bool = False) -> list[Table]:
+    """Only `cold` starts with empty caches, and so gives the warm-up."""
+    rows, profiles, hidden = [], [], {"kernels", "loss", *([] if cold else ["warm-up s"])}
+    for name, results in _measure_all(plan, cold).items():
+        best = plan[name][0]
         kernels = results[best]["kernels"]
         for contender, row in results.items():
             loss = row.pop("first loss")
             # A peer may round its loss to bf16.
             assert abs(loss / results[best].setdefault("loss", loss) - 1) <= 2**-8, (name, contender, loss)
-            figures = {key: value for key, value in row.items() if key not in ("kernels", "loss")}
+            figures = {key: value for key, value in row.items() if key not in hidden}
             rows.append(
                 {"workload": name, "contender": contender, "over ours": row["ms"] / results[best]["ms"], **figures}
             )
@@ -177,6 +188,13 @@ def run() -> list[Table]:
             Table(f"The largest kernels: {name} ({best}), first timed batch", kernels[:KERNELS_SHOWN], total)
         )
     return [Table("A step", rows), *profiles]
+
+
+def run() -> list[Table]:
+    peers, plan = list(filter(is_installed, chosen("HYBRID_BENCH_PEERS", PEERS))), {}
+    for name in chosen("HYBRID_BENCH_WORKLOADS", list(WORKLOADS)):
+        plan[name] = [*ours_for(WORKLOADS[name]), *(peer for peer in WORKLOADS[name].peers if peer in peers)]
+    return compare(plan, cold=True)
 
 
 if __name__ == "__main__":

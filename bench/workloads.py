@@ -34,6 +34,28 @@ GEMMA = {
     "sliding_window": 512,
     "vocab_size": 262144,
 }
+MOE = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "vocab_size": 151936,
+}
+LAYERS_OF_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 16,
+}
 
 
 class Workload(NamedTuple):
@@ -53,6 +75,11 @@ WORKLOADS = {
     "small": Workload(QWEN, "dense", 4, LONGEST, False, ("liger",)),
     "dense": Workload(LLAMA, "dense", 4, LONGEST, False, ("liger",)),
     "packed": Workload(LLAMA, "packed", 4, 400, False, ("liger", "compile")),
+}
+# These have pages of their own.
+OTHERS = {
+    "MoE": Workload(MOE, "dense", 4, LONGEST, False, ("eager", "liger")),
+    "8B's layers": Workload(LAYERS_OF_8B, "dense", 4, LONGEST, False, ()),
 }
 
 
