@@ -6,16 +6,13 @@ include autocast, gradient checkpointing, TRL's own head, and a cut at 1,024 tok
 its adapters off.
 
 Each contender takes 30 steps to warm up, then 16 on new batches, then the same 16 again, which are "seen". All are
-timed by the wall clock, in the trainer's own loop. `hybrid, our head` puts `linear_log_probs` in place of a private
-class of TRL, and leaves out two logged metrics. It is no option of `patch_trainer`: it shows the most that such a
-change could gain. HYBRID_BENCH_TRAINERS, a comma list of SFT and DPO, restricts the run.
+timed by the wall clock, in the trainer's own loop. HYBRID_BENCH_TRAINERS, a comma list of SFT and DPO, restricts the run.
 """
 
 import contextlib
 import gc
 import tempfile
 import time
-import types
 from typing import Any
 from unittest import mock
 
@@ -34,7 +31,7 @@ from bench.report import Table, announced
 from bench.workloads import PROMPT_SHARE, WORKLOADS, Workload, build_model, lengths_around, with_lora
 
 FIRST_STEPS, TIMED_STEPS = 30, 16
-CONTENDERS = ("stock", "hybrid", "hybrid, our head")
+CONTENDERS = ("stock", "hybrid")
 TARGETS = {"SFT": 5, "DPO": 3}
 
 
@@ -52,9 +49,11 @@ class Clock(transformers.TrainerCallback):
 
 
 def tokenizer(size: int) -> Any:
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(token): token for token in range(size)}))
+    """A word for each number. A special token is split off inside words too, so it must not be a digit."""
+    vocabulary = {"<pad>": 0, "<eos>": 1, **{str(token): token for token in range(2, size)}}
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="1")
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
 
 
 def samples(name: str, workload: Workload) -> list[dict[str, str]]:
@@ -89,26 +88,19 @@ def build_trainer(name: str, workload: Workload, device: str, folder: str) -> An
     )
 
 
-def _our_head(hidden: torch.Tensor, weight: torch.Tensor, bias: None, labels: torch.Tensor, *_: Any) -> tuple[Any, ...]:
-    log_probs, entropy = hybrid.ops.linear_log_probs(hidden, weight, labels, entropy=True)
-    return log_probs, entropy, None, torch.zeros_like(entropy), torch.zeros_like(labels, dtype=torch.bool), None
-
-
 def measure(name: str, contender: str, workload: Workload, device: str) -> dict[str, Any]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True))
         trainer = build_trainer(name, workload, device, stack.enter_context(tempfile.TemporaryDirectory()))
         trainer.add_callback(clock := Clock())
         report = None if contender == "stock" else hybrid.patch_trainer(trainer)
-        if contender.endswith("our head"):
-            head = types.SimpleNamespace(apply=_our_head)
-            stack.enter_context(mock.patch("trl.trainer.utils._ChunkedLogProbFunction", head))
         loss = trainer.train().training_loss
     if report:
         assert "optimizer" in report.replaced and (device == "cpu" or not report.notes), report
     timed = trainer.train_dataset.to_list()[-TIMED_STEPS * workload.rows :]
     tokens, (new, seen) = int(trainer.data_collator(timed)["attention_mask"].sum()), np.diff(clock.times).tolist()
-    return {"tokens/s": tokens / new, "seen tokens/s": tokens / seen, "ms": new / TIMED_STEPS * 1000, "mean loss": loss}
+    speed = {"tokens/s": tokens / new, "seen tokens/s": tokens / seen, "ms": new / TIMED_STEPS * 1000}
+    return {"tokens a step": round(tokens / TIMED_STEPS), **speed, "mean loss": loss}
 
 
 def run() -> list[Table]:

@@ -36,7 +36,7 @@ def exact_step(layer, x, incoming):
 
 
 def errors(got, exact):
-    return [float((ours - wide).norm() / wide.norm()) for ours, wide in zip(got, exact, strict=True)]
+    return [((ours - wide).norm() / wide.norm()).item() for ours, wide in zip(got, exact, strict=True)]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -34,8 +34,8 @@ BAND = tl.constexpr(8)  # row tiles that go across the columns together, so that
 def _accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
     if total.dtype == tl.float64:
         result = tl.dot(a, b, total, out_dtype=tl.float64)
-    elif a.dtype == tl.float32:  # tensor cores would turn infinities into NaN
-        result = tl.dot(a, b, total, input_precision="ieee")
+    elif a.dtype == tl.float32:  # one long chain would be less accurate than cuBLAS, and Triton makes one of a `+`
+        result = tl.fma(tl.dot(a, b, input_precision="ieee"), 1.0, total)
     else:
         result = dot(a, b, total)
     return result

@@ -11,8 +11,8 @@ from hybrid.ops.fp8.steps import MULTIPLE, fp8_columns, fp8_rows
 from hybrid.runtime import private
 
 OP = "fp8_product"  # in `hybrid.record`
-# Tensor cores sum with fewer bits than float32 has. Up to this many terms, that error is a tenth of the operands'.
-LONGEST_FAST_SUM = 1 << 14
+# Tensor cores truncate their running sum, which loses 5% of 16,384 terms of one sign. Longer sums go through float32.
+LONGEST_FAST_SUM = 1 << 12
 
 
 class Rows(NamedTuple):

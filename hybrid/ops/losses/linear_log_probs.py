@@ -82,8 +82,7 @@ class _Settings(NamedTuple):
 
 def _tokens_per_chunk(input: Tensor, linear_weight: Tensor, settings: _Settings) -> int:
     """As many as may be held, since the backward pass need not compute the first chunk's logits again."""
-    usual_bytes = driver.CHUNK_BYTES * (1 if settings.by_weight else 2)  # a frozen weight leaves its gradient's room
-    fitting = driver.tokens_within(input, linear_weight, settings.max_logit_bytes or usual_bytes)
+    fitting = driver.tokens_within(input, linear_weight, settings.max_logit_bytes or driver.CHUNK_BYTES)
     usual = 1 if settings.max_logit_bytes else driver.tokens_per_chunk(input, linear_weight, settings.by_weight)
     return max(fitting, usual)
 
