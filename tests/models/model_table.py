@@ -17,6 +17,7 @@ PARTS = {
     "norms": ["rms_norm", "add_rms_norm", "layer_norm"],
     "GLU": ["swiglu", "geglu"],
     "rope": ["rope", "rope_heads"],
+    "experts": ["experts", "grouped_product"],
 }
 # The keys of MODEL_TYPE_TO_APPLY_LIGER_FN in Liger Kernel 0.8.7.
 LIGER = """deepseek_v2 deepseek_v3 deepseek_v4 exaone4 falcon_h1 gemma gemma2 gemma3 gemma3_text gemma4 gemma4_text glm4

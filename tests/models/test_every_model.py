@@ -12,8 +12,9 @@ CLASSES = every_model.classes()
 RELEASE, DOCUMENTED = model_table.documented()
 ALL = {"loss", "norms", "GLU", "rope"}
 PROMISED = {
-    **dict.fromkeys(["gemma4_text", "llama4+images", "qwen3_5_text", "deepseek_v3", "cohere", "qwen3_vl"], ALL),
-    "gpt_oss": ALL - {"GLU"},  # all its GLUs are experts
+    **dict.fromkeys(["gemma4_text", "llama4+images", "qwen3_5_text", "cohere", "qwen3_vl"], ALL),
+    "deepseek_v3": ALL | {"experts"},
+    "gpt_oss": ALL - {"GLU"} | {"experts"},
     "gpt2": {"loss", "norms"},
 }
 SHARE = random.Random(0).sample(sorted(DOCUMENTED.keys() & CLASSES.keys() - PROMISED.keys()), 8)

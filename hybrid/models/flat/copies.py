@@ -1,5 +1,7 @@
 """The FP8 copies of a stack's weights."""
 
+import weakref
+
 import torch
 
 from hybrid.models.flat.describing import Stack, Step, Unfit
@@ -13,7 +15,7 @@ class Copies:
     """A backbone's stacks share them. A stack that trains nothing keeps none, and neither do layers under FSDP2."""
 
     def __init__(self) -> None:
-        self.known: dict[tuple[int, tuple[int, ...]], weights.Copy] = {}
+        self.known = weakref.WeakValueDictionary[tuple[int, tuple[int, ...]], weights.Copy]()
 
     def attach(self, stack: Stack) -> None:
         for index, step in enumerate(stack.steps):
@@ -23,9 +25,9 @@ class Copies:
 
     def _with_copy(self, step: Step, group: Group) -> Group:
         key, own = (step.layer.salt, group.weights), [step.tensors[at] for at in group.weights]
-        if key not in self.known or not self.known[key].fits(own):
-            self.known[key] = weights.Copy(own)
-        return group._replace(copy=self.known[key])
+        if (copy := self.known.get(key)) is None or not copy.fits(own):
+            copy = self.known[key] = weights.Copy(own)
+        return group._replace(copy=copy)
 
     def refresh(self, stack: Stack, device: torch.device, dtype: torch.dtype) -> None:
         """Before the layers run, and so outside their graphs."""

@@ -38,9 +38,13 @@ def current_step(trained: Tensor) -> int | None:
     return None if unseen else _optimizers.steps
 
 
-def _empty(weights: Sequence[Tensor]) -> Rows:
-    height, like = sum(map(len, weights)), weights[0]
-    return Rows(like.new_empty(height, like.shape[1], dtype=FP8), like.new_empty(height, 1, dtype=torch.float32))
+def _layout(weights: Sequence[Tensor]) -> tuple[int, int, torch.device]:
+    return sum(map(len, weights)), weights[0].shape[1], weights[0].device
+
+
+def _empty(height: int, width: int, device: torch.device) -> Rows:
+    values = torch.empty(height, width, dtype=FP8, device=device)
+    return Rows(values, values.new_empty(height, 1, dtype=torch.float32))
 
 
 def _fill(out: Rows, weights: Sequence[Tensor]) -> Rows:
@@ -52,20 +56,23 @@ def _fill(out: Rows, weights: Sequence[Tensor]) -> Rows:
 
 def quantized(weights: Sequence[Tensor]) -> Rows:
     """On top of each other."""
-    return _fill(_empty(weights), weights)
+    return _fill(_empty(*_layout(weights)), weights)
 
 
 class Copy:
-    """Its memory never moves, so CUDA graphs can read it."""
+    """Its memory is taken at the first use and never moves, so CUDA graphs can read it."""
 
     def __init__(self, weights: Sequence[Tensor]) -> None:
-        with torch.inference_mode(False):
-            self.rows = _empty(weights)
+        self.layout = _layout(weights)
         self.source: Any = None
 
+    @functools.cached_property
+    def rows(self) -> Rows:
+        with torch.inference_mode(False):
+            return _empty(*self.layout)
+
     def fits(self, weights: Sequence[Tensor]) -> bool:
-        values = self.rows.values
-        return values.device == weights[0].device and values.shape == (sum(map(len, weights)), weights[0].shape[1])
+        return self.layout == _layout(weights)
 
     def refresh(self, weights: Sequence[Tensor], step: int | None, accumulating: bool) -> None:
         """It stays only while gradients accumulate, with no optimizer step and no write that torch has counted."""
