@@ -20,6 +20,7 @@ from hybrid.optim import AdamW
 from tests.distributed.optimizer_checks import SETTINGS, grids, line, whole
 from tests.models.replaying import graphs_on
 from tests.models.tiny import VOCABULARY, build, of_lengths, pair, with_lora
+from tests.ops.contract import ARCH
 
 LIMIT = 0.5
 # Whether lm_head is tied, and what gets a group of its own before the root does.
@@ -149,6 +150,42 @@ def check_fsdp_on_the_root_alone_runs_flat_without_graphs(device):
     fully_shard(model, mesh=line(device), reshard_after_forward=True)
     with graphs_on(device):
         assert not accumulate_alike(plain, model, device, contextlib.nullcontext)["flat_stack_graph"]
+
+
+def check_experts_with_their_routers_loss(device):
+    for sharded in (False, True):
+        plain, model = pair(device, "Qwen3Moe", output_router_logits=True)
+        for module in (*model.model.layers, model) if sharded else ():
+            fully_shard(module, mesh=line(device))
+        assert not hybrid.patch(model).left
+        model = model if sharded else DistributedDataParallel(model)
+        assert accumulate_alike(plain, model, device, contextlib.nullcontext)["grouped_outer"] == 16
+
+
+def check_fp8_gives_what_one_process_gives(device):
+    for way in ("DDP", "layers", "root", "linears") if ARCH >= 89 else ():
+        alone, model = pair(device, "Qwen3", vocab_size=80, num_hidden_layers=1, tie_word_embeddings=False)
+        for each in (alone, model):
+            hybrid.patch(each, fp8=True, fp8_head=True)
+        layers, linears = model.model.layers, [model.model.layers[0].mlp.up_proj, model.lm_head]
+        for module in {"DDP": [], "layers": [*layers, model], "root": [model], "linears": [*linears, model]}[way]:
+            fully_shard(module, mesh=line(device), reshard_after_forward=True)
+        if way == "linears":  # it leaves the stack, and so rounds in other places
+            alone.model.layers[0].register_forward_pre_hook(lambda *args: None)
+        wrapped = DistributedDataParallel(model) if way == "DDP" else model
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (alone, model)]
+        for _ in range(2):
+            every = [of_lengths(device, 9, 5) for _ in range(distributed.get_world_size())]
+            with hybrid.use("auto"):
+                for inputs in every:
+                    (alone(**inputs).loss / len(every)).backward()
+                with hybrid.record() as calls:
+                    wrapped(**every[distributed.get_rank()]).loss.backward()
+            assert calls["fp8_product"] == 3 * (8 if way == "linears" else 5), calls
+            assert_same_gradients(alone, model)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
 
 
 def check_fsdp_across_a_checkpoint(device):
