@@ -177,8 +177,8 @@ def compare(plan: Plan, cold: bool = False) -> list[Table]:
         kernels = results[best]["kernels"]
         for contender, row in results.items():
             loss = row.pop("first loss")
-            # A peer may round its loss to bf16.
-            assert abs(loss / results[best].setdefault("loss", loss) - 1) <= 2**-8, (name, contender, loss)
+            allowed = 2**-6 if "FP8" in best else 2**-8  # a peer may round its loss to bf16
+            assert abs(loss / results[best].setdefault("loss", loss) - 1) <= allowed, (name, contender, loss)
             figures = {key: value for key, value in row.items() if key not in hidden}
             rows.append(
                 {"workload": name, "contender": contender, "over ours": row["ms"] / results[best]["ms"], **figures}

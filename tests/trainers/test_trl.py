@@ -7,6 +7,7 @@ import hybrid
 from hybrid.models.flat import backbone
 from hybrid.models.flat import tokens as layout
 from tests.models.tiny import build, transformers
+from tests.ops.contract import ARCH
 from tests.trainers.runs import SETTINGS, assert_all_ours, assert_follows_stock, outcome, samples, tokenizer, tokens
 
 trl, datasets, peft = (pytest.importorskip(name, reason=f"needs {name}") for name in ("trl", "datasets", "peft"))
@@ -42,11 +43,11 @@ def adapters(lora):
     return peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False) if lora else None
 
 
-def sft(device, folder, lora=False, collator=None, **settings):
+def sft(device, folder, lora=False, collator=None, family="Qwen3", **settings):
     data = datasets.Dataset.from_list(samples())
     arguments = trl.SFTConfig(str(folder), **SETTINGS | settings)
     return trl.SFTTrainer(
-        build(device, "Qwen3"), arguments, collator, data, data, tokenizer(), peft_config=adapters(lora)
+        build(device, family), arguments, collator, data, data, tokenizer(), peft_config=adapters(lora)
     )
 
 
@@ -56,6 +57,26 @@ def test_sft(device, tmp_path, computed_padding, lora):
     assert_all_ours(trainer, report, calls)
     assert_dropped_all_padding(computed_padding)
     assert set(report.left.values()) == {"TRL computes the loss"} and not report.notes and not calls["rope"]
+
+
+def test_sft_of_a_mixture_of_experts(device, tmp_path):
+    trainer, report, calls = assert_follows_stock(lambda: sft(device, tmp_path, family="Qwen3Moe"))
+    assert_all_ours(trainer, report, calls)
+    assert calls["grouped_outer"]
+
+
+@pytest.mark.skipif(ARCH < 89, reason="FP8 needs sm_89")
+def test_sft_in_fp8(device, tmp_path):
+    def losses(**options):
+        torch.manual_seed(0)
+        hybrid.patch_trainer(trainer := sft(device, tmp_path), **options)
+        return torch.stack([entry[name] for entry in outcome(trainer)[0] for name in entry if name.endswith("loss")])
+
+    with hybrid.use("auto"), hybrid.record() as calls:
+        ours = losses(fp8=True)
+    assert calls["fp8_product"]
+    with hybrid.use("auto"):
+        torch.testing.assert_close(ours, losses(), rtol=0.01, atol=0)
 
 
 def test_sft_with_packing(device, tmp_path):
