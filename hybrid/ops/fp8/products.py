@@ -11,7 +11,8 @@ from hybrid.ops.fp8.steps import MULTIPLE, fp8_columns, fp8_rows
 from hybrid.runtime import private
 
 OP = "fp8_product"  # in `hybrid.record`
-# Tensor cores truncate their running sum, which loses 5% of 16,384 terms of one sign. Longer sums go through float32.
+# Tensor cores truncate their running sum, which loses 7% of 4,096 terms of one sign. So it serves only short sums over
+# weights, which have both signs. Other sums go through float32.
 LONGEST_FAST_SUM = 1 << 12
 
 
@@ -42,7 +43,7 @@ def check_device(device: torch.device) -> None:
         )
 
 
-def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: torch.dtype) -> Tensor:
+def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: torch.dtype, fast: bool) -> Tensor:
     """a @ b.T. Both have a scale for each row, or both have one for all."""
     native = a.is_cuda and a.numel() > 0
     if not torch.compiler.is_compiling() and recording.open_records:
@@ -50,11 +51,12 @@ def _product(a: Tensor, a_scales: Tensor, b: Tensor, b_scales: Tensor, dtype: to
     if not native:
         with torch.autocast(a.device.type, enabled=False):
             return (a.float() @ b.float().t() * a_scales * b_scales.t()).to(dtype)
-    return private.scaled_product(a, b.t(), a_scales, b_scales.t(), dtype, a.shape[1] <= LONGEST_FAST_SUM)
+    return private.scaled_product(a, b.t(), a_scales, b_scales.t(), dtype, fast)
 
 
 def forward(x: Rows, weight: Rows, dtype: torch.dtype) -> Tensor:
-    out = _product(*x, *weight, torch.bfloat16)  # with scales by row, some GPUs give no other
+    fast = x.values.shape[1] <= LONGEST_FAST_SUM
+    out = _product(*x, *weight, torch.bfloat16, fast)  # with scales by row, some GPUs give no other
     return out if dtype is torch.bfloat16 else out.to(dtype)
 
 
@@ -67,4 +69,4 @@ def by_weight(grad: Rows, x: Rows, dtype: torch.dtype) -> Tensor:
     if not x.values.shape[0]:
         return x.scales.new_zeros(grad.values.shape[1], x.values.shape[1], dtype=dtype)
     left, scale, right = fp8_columns(*grad, *x)
-    return _product(left, scale, right, scale, dtype)
+    return _product(left, scale, right, scale, dtype, False)
