@@ -6,7 +6,7 @@ include autocast, gradient checkpointing, TRL's own head, and a cut at 1,024 tok
 its adapters off.
 
 Each contender takes 30 steps to warm up, then 16 on new batches, then the same 16 again, which are "seen". All are
-timed by the wall clock, in the trainer's own loop. HYBRID_BENCH_TRAINERS, a comma list of SFT and DPO, restricts the run.
+timed by the wall clock, in the trainer's own loop. HYBRID_BENCH_TRAINERS, a comma list of SFT and DPO, restricts it.
 """
 
 import contextlib
