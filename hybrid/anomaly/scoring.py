@@ -5,10 +5,9 @@ import math
 import torch
 
 from hybrid.anomaly import likelihood
+from hybrid.anomaly.interface import State
 from hybrid.anomaly.presets import MOST_SMOOTHING, TIME_BITS, VALUE_BITS, Preset
 from hybrid.htm.encoders import DateEncoder, RandomScalarEncoder, divide
-
-State = dict[str, torch.Tensor]  # each [series, ...]
 
 _RANGE_TOLERANCE = 0.05
 _RANGE_PROBATION = 100  # rows; before that, new extremes are common
@@ -46,14 +45,6 @@ def new_state(preset: Preset, ranges: list[list[float] | None], probations: list
         "raw": filled(0, torch.int32, history),
         "changed": filled(0, torch.uint8, history),
     }
-
-
-def check_state(preset: Preset, state: State, series: int) -> None:
-    for key, expected in new_state(preset, [None], [0], torch.device("cpu")).items():
-        if key not in state or (state[key].dtype, *state[key].shape) != (expected.dtype, series, *expected.shape[1:]):
-            raise ValueError(f"its {key} is absent, or has the wrong type or shape")
-        if state[key].isnan().any() or (not expected.is_floating_point() and (state[key] < 0).any()):
-            raise ValueError(f"its {key} holds impossible values")
 
 
 def scratch_bytes(preset: Preset, series: int, rows: int) -> int:

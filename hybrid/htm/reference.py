@@ -52,7 +52,7 @@ def _read(tensor: Tensor | None) -> Any:
 
 
 @contextlib.contextmanager
-def _editing(*tensors: Tensor | None) -> Iterator[list[Any]]:
+def editing(*tensors: Tensor | None) -> Iterator[list[Any]]:
     arrays = [_read(tensor) for tensor in tensors]
     yield arrays
     for tensor, array in zip(tensors, arrays, strict=True):
@@ -73,7 +73,7 @@ def run_stage(
     if not has_effect(stage, spec, learn):
         return
     inputs = _read(bits)
-    with _editing(state, work) as (states, works):
+    with editing(state, work) as (states, works):
         for stream in range(len(state)) if live is None else np.flatnonzero(_read(live)).tolist():
             own = fields(state_layout(spec), states[stream]), fields(work_layout(spec), works[stream])
             _run(stage, spec, *own, None if bits is None else inputs[stream], learn)
@@ -92,7 +92,7 @@ def run_steps(
     streams, steps = outputs[0].shape[:2]
     inputs, resetting, stages = _read(bits), _read(resets), stages_of_a_step(spec, learn)
     work = fields(work_layout(spec), np.zeros(work_layout(spec).size, np.uint8))
-    with _editing(states, *outputs) as (rows, columns, anomaly, active_cells, winner_cells, predictions):
+    with editing(states, *outputs) as (rows, columns, anomaly, active_cells, winner_cells, predictions):
         for stream, length in enumerate([steps] * streams if lengths is None else lengths.tolist()):
             state = fields(state_layout(spec), rows[stream])
             for step in range(min(length, steps)):

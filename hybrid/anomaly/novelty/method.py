@@ -1,0 +1,62 @@
+"""`novelty` as a detector's method: three launches for any number of rows and series."""
+
+import torch
+from torch import Tensor
+
+from hybrid.anomaly.interface import Rows, State
+from hybrid.anomaly.novelty import layout, ops
+from hybrid.anomaly.results import Detections
+from hybrid.htm.config import Config
+from hybrid.htm.layout import work_layout
+from hybrid.htm.modules import TemporalMemory
+from hybrid.htm.ops import htm_fused_step
+
+NAME = "novelty"
+# Small, since the windows do most of the remembering. The encoder sets the columns itself, so there is no pooler.
+CONFIG = Config(
+    columns=layout.ACTIVE * layout.GROUP_COLUMNS,
+    active_columns=layout.ACTIVE,
+    cells_per_column=4,
+    activation_threshold=5,
+    matching_threshold=4,
+    new_synapses=8,
+    max_segments=1024,
+)
+_SPEC = TemporalMemory.spec_of(CONFIG)
+_WORK_BYTES = work_layout(_SPEC).size
+_ROW_BYTES = 160  # of a row's inputs, outputs and what the launches hand on
+_GPU_PIECE, _CPU_PIECE = 1 << 23, 1 << 15
+
+
+class NoveltyMethod:
+    version, probation, models, allocates_first = 2, 64, 1, True
+
+    def new_model(self, series: int, seed: int, device: torch.device) -> TemporalMemory:
+        return TemporalMemory(CONFIG, streams=series, seed=seed, device=device)
+
+    def new_state(self, ranges: list[list[float] | None], probations: list[int], device: torch.device) -> State:
+        with torch.inference_mode(False):  # it is written in place, also outside that mode
+            return layout.new_state(ranges, probations, device)
+
+    def rows_seen(self, state: State) -> Tensor:
+        return state["encoder"][:, layout.ENCODER.index("rows_seen")].long()
+
+    def piece_steps(self, device: torch.device) -> int:
+        return _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
+
+    def scratch_bytes(self, series: int, rows: int) -> int:
+        return series * (rows * _ROW_BYTES + _WORK_BYTES)
+
+    def advance(self, model: TemporalMemory, state: State, seed: int, rows: Rows) -> Detections:
+        values, seconds = rows.values.contiguous(), rows.seconds.contiguous()
+        packed, columns, counts, scores, flags = ops.outputs_for(values)
+        anomalies, work = values.new_empty(values.shape, dtype=torch.float32), flags.new_empty(len(values), _WORK_BYTES)
+        ops.novelty_encode(state["encoder"], values, seconds, rows.lengths, packed, columns, counts, scores, flags)
+        htm_fused_step(model.state, work, None, counts, None, columns, anomalies, None, None, None, tuple(_SPEC), True)
+        kept = state["tally"], state["history"], state["minutes"], state["maxima"]
+        ops.novelty_score(*kept, packed, anomalies, counts, scores, flags)
+        (score, raw), (missing, reason) = scores.unbind(), flags.unbind()
+        return Detections(score, raw, missing.view(torch.bool), score, reason)
+
+    def settings(self) -> str:
+        return NAME
