@@ -5,6 +5,7 @@ from hybrid.htm.checkpoint import CheckpointError
 from hybrid.htm.config import Config
 from hybrid.htm.encoders import CategoryEncoder, DateEncoder, JoinedEncoder, RandomScalarEncoder, ScalarEncoder
 from hybrid.htm.modules import HTM, Output, SpatialPooler, TemporalMemory
+from hybrid.htm.predictor import Forecast, Predictor
 from hybrid.runtime.faults import DataError
 
 # hybrid/moved.py supplies AnomalyDetector and Detections.
@@ -17,8 +18,10 @@ __all__ = [
     "DataError",
     "DateEncoder",
     "Detections",
+    "Forecast",
     "JoinedEncoder",
     "Output",
+    "Predictor",
     "RandomScalarEncoder",
     "ScalarEncoder",
     "SpatialPooler",

@@ -1,10 +1,11 @@
 """Checkpoints: a safetensors file of named fields, with a version and a checksum. docs/htm.md gives the format."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Protocol, Self, TypeVar
 
@@ -86,6 +87,24 @@ def write(
     path: str | os.PathLike[str], kind: str, model: Model, tensors: Mapping[str, Tensor], metadata: Mapping[str, Any]
 ) -> None:
     """Saves `model` with the `tensors` and JSON `metadata` of whatever `kind` of object holds it."""
+    described = {"model": model.kind, "config": json.dumps(dataclasses.asdict(model.config))}
+    described["extra"] = json.dumps(dict(metadata))
+    write_fields(path, kind, _used_fields(model.spec_of(model.config), model.state), described, tensors)
+
+
+def _used_fields(spec: Spec, state: Tensor) -> dict[str, Tensor]:
+    layout = state_layout(spec)
+    return {name: view for name, view in layout.views(state).items() if layout.fields[name].size}
+
+
+def write_fields(
+    path: str | os.PathLike[str],
+    kind: str,
+    fields: Mapping[str, Tensor],
+    described: Mapping[str, str],
+    extras: Mapping[str, Tensor] | None = None,
+) -> None:
+    """Saves `fields`, each [streams, ...], with `described` among the metadata."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
@@ -94,12 +113,9 @@ def write(
         raise IsADirectoryError(f"cannot save to {path}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: its folder does not exist")
-    layout = state_layout(model.spec_of(model.config))
-    fields = {name: view for name, view in layout.views(model.state).items() if layout.fields[name].size}
     stored = {f"model.{name}": _copy_field(_on_host(view), view) for name, view in fields.items()}
-    stored |= {f"extra.{name}": _on_host(tensor).copy_(tensor.detach()) for name, tensor in tensors.items()}
-    header = {"format": FORMAT, "version": VERSION, "kind": kind, "model": model.kind}
-    header |= {"config": json.dumps(dataclasses.asdict(model.config)), "extra": json.dumps(dict(metadata))}
+    stored |= {f"extra.{name}": _on_host(tensor).copy_(tensor.detach()) for name, tensor in (extras or {}).items()}
+    header = {"format": FORMAT, "version": VERSION, "kind": kind, **described}
     header["sha256"] = _checksum(header, stored)
 
     with atomic.replacing(target) as draft:
@@ -114,15 +130,34 @@ def write(
 def read(path: str | os.PathLike[str], kind: str, device: inputs.Device = None) -> tuple[Any, dict[str, Tensor], Any]:
     """The model, tensors and metadata that `write` was given, on `device`. Only the model's contents are checked."""
     place = inputs.device_of(device)
-    try:
-        header, stored = _open(Path(path), kind)
+    with reading(path, kind) as (header, stored):
         model, metadata = _model(header, stored, place), json.loads(header["extra"])
+    extras = {name.removeprefix("extra."): tensor for name, tensor in stored.items() if name.startswith("extra.")}
+    return model, {name: tensor.to(place, copy=True) for name, tensor in extras.items()}, metadata
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str], kind: str) -> Iterator[tuple[dict[str, str], dict[str, Tensor]]]:
+    """A file's metadata and tensors. What the block finds missing or wrong in them becomes a CheckpointError."""
+    try:
+        yield _open(Path(path), kind)
     except KeyError as error:
         raise CheckpointError(f"cannot load {path}: it lacks {error}") from None
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"cannot load {path}: {error}") from None
-    extras = {name.removeprefix("extra."): tensor for name, tensor in stored.items() if name.startswith("extra.")}
-    return model, {name: tensor.to(place, copy=True) for name, tensor in extras.items()}, metadata
+
+
+def _stored_field(stored: Mapping[str, Tensor], name: str, dtype: torch.dtype, shape: list[int]) -> Tensor:
+    found = stored[f"model.{name}"]
+    if (found.dtype, list(found.shape)) != (dtype, shape):
+        raise ValueError(f"{name} is {found.dtype} {list(found.shape)}, not {dtype} {shape}")
+    return found
+
+
+def fill_fields(fields: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> None:
+    """Copies into `fields` what `write_fields` stored of them."""
+    for name, view in fields.items():
+        _copy_field(view, _stored_field(stored, name, view.dtype, list(view.shape)))
 
 
 def _open(path: Path, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:
@@ -152,15 +187,11 @@ def _model(header: Mapping[str, str], stored: Mapping[str, Tensor], device: torc
         raise ValueError(f"it claims to be of {header['kind']}, but holds the fields of {model.kind}")
     spec, streams = model.spec_of(config), stored["model.seed"].numel()
     layout = state_layout(spec)
-    fields = {name: field for name, field in layout.fields.items() if field.size}
-    for name, field in fields.items():
-        found, shape = stored[f"model.{name}"], [streams, *field.shape]
-        if (found.dtype, list(found.shape)) != (field.dtype, shape):
-            raise ValueError(f"{name} is {found.dtype} {list(found.shape)}, not {field.dtype} {shape}")
+    for name, field in layout.fields.items():
+        if field.size:  # before any memory is taken on the header's word
+            _stored_field(stored, name, field.dtype, [streams, *field.shape])
     capacity.check_fits(spec, streams, device)
     state = torch.zeros(streams, layout.size, dtype=torch.uint8, device=device)
-    views = layout.views(state)
-    for name in fields:
-        _copy_field(views[name], stored[f"model.{name}"])
+    fill_fields(_used_fields(spec, state), stored)
     check_state(state, spec)
     return model._from_state(config, state)

@@ -12,7 +12,7 @@ from hybrid.htm import HTM, SpatialPooler, TemporalMemory, ops, reference
 from tests.htm.cases import SMALL, assert_same_outputs, assert_same_state, sequences
 from tests.ops.contract import samples
 
-OPS = [ops_by_name[name] for name in (*reference.STAGES, "htm_fused_step")]
+OPS = [ops_by_name[name] for name in (*reference.STAGES, "htm_fused_step", "predictor_steps")]
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 
 
@@ -24,13 +24,13 @@ def on(request):
         yield place
 
 
-def test_thirteen_ops_are_registered_with_kernels():
+def test_fourteen_ops_are_registered_with_kernels():
     kernels = [(entry.id.op, entry.label) for entry in hybrid.registry.list("htm", backend="ptx")]
-    assert len(OPS) == 13
+    assert len(OPS) == 14
     forms = [
         (op, f"ptx:{form}") for op in ("htm_fused_step", "tm_reset") for form in ("block", "cluster", "grid", "staged")
     ]
-    assert sorted(kernels) == sorted([(name, "ptx") for name in reference.STAGES] + forms)
+    assert sorted(kernels) == sorted([(name, "ptx") for name in (*reference.STAGES, "predictor_steps")] + forms)
 
 
 @every_op
