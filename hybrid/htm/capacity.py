@@ -34,9 +34,14 @@ def free_bytes(device: torch.device) -> float:
 
 
 def check_fits(spec: Spec, streams: int, device: torch.device) -> None:
-    each, free = stream_bytes(spec), free_bytes(device)
+    check_room(stream_bytes(spec), streams, device, "max_segments, columns or input_bits")
+
+
+def check_room(each: int, streams: int, device: torch.device, settings: str) -> None:
+    """`each` is a stream's bytes, and `settings` names what they grow with."""
+    free = free_bytes(device)
     if streams * each > free:
         raise MemoryError(
             f"{streams:,} streams of {each / 1e6:,.2f} MB need {streams * each / 1e9:,.2f} GB, but {device} has"
-            f" {free / 1e9:,.2f} GB free; use fewer streams, or lower max_segments, columns or input_bits"
+            f" {free / 1e9:,.2f} GB free; use fewer streams, or lower {settings}"
         )

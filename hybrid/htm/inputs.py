@@ -62,7 +62,7 @@ def _tensor(name: str, value: Any, state: Tensor) -> Tensor:
         raise TypeError(f"{name} must be a tensor, an array or a list of numbers: {error}") from None
 
 
-def _moved(name: str, tensor: Tensor, device: torch.device) -> Tensor:
+def moved(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     """Small arguments may come from the host. The copy does not wait for the device."""
     if tensor.device == device:
         return tensor.contiguous()
@@ -74,7 +74,7 @@ def _moved(name: str, tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format).to(device, non_blocking=True)
 
 
-def _refuse(bad: Tensor, validate: bool | None, name: str, problem: str, values: Tensor | None = None) -> None:
+def refuse(bad: Tensor, validate: bool | None, name: str, problem: str, values: Tensor | None = None) -> None:
     """Raises for the first true element, if the call validates."""
     if not should_validate(validate, bad.device):
         return
@@ -132,17 +132,17 @@ def sorted_columns(columns: Tensor, lengths: Tensor | None, spec: Spec, validate
     used = (numbers < (steps if lengths is None else lengths[:, None]))[:, :, None]
     if columns.dtype == torch.bool:
         bad = used & (columns.sum(2, keepdim=True) > spec.active)
-        _refuse(bad[:, :, 0], validate, "columns", f"has more than active_columns = {spec.active} set")
+        refuse(bad[:, :, 0], validate, "columns", f"has more than active_columns = {spec.active} set")
         every = torch.arange(spec.columns, dtype=torch.int32, device=columns.device)
         ordered = torch.where(columns, every, spec.columns).topk(spec.active, largest=False).values
         faulty = bad.flatten(1).any(1)
     else:
         wide = torch.nn.functional.pad(columns.long(), (0, spec.active - columns.shape[2]), value=-1)
         outside = used & ((wide < -1) | (wide >= spec.columns))
-        _refuse(outside, validate, "columns", f"not from 0 to {spec.columns - 1}, or -1 for none", wide)
+        refuse(outside, validate, "columns", f"not from 0 to {spec.columns - 1}, or -1 for none", wide)
         ordered = torch.where(wide < 0, spec.columns, wide).sort().values
         repeated = used & (ordered[:, :, 1:] == ordered[:, :, :-1]) & (ordered[:, :, 1:] < spec.columns)
-        _refuse(repeated.any(2), validate, "columns", "names a column twice")
+        refuse(repeated.any(2), validate, "columns", "names a column twice")
         faulty = outside.flatten(1).any(1) | repeated.flatten(1).any(1)
     kept = used & ~faulty[:, None, None] & (ordered < spec.columns)
     return torch.where(kept, ordered, -1).int().contiguous(), faulty
@@ -159,8 +159,8 @@ def lengths_of(lengths: Any, state: Tensor, steps: int, validate: bool | None) -
         raise ValueError(f"lengths must be [streams = {state.shape[0]}], not {list(given.shape)}")
     given = given.long()
     bad = (given < 0) | (given > steps)
-    _refuse(bad, validate, "lengths", "not from 0 to the number of steps", given)
-    return _moved("lengths", given.masked_fill(bad, -1), state.device)
+    refuse(bad, validate, "lengths", "not from 0 to the number of steps", given)
+    return moved("lengths", given.masked_fill(bad, -1), state.device)
 
 
 def resets_of(resets: Any, state: Tensor, steps: int) -> Tensor | None:
@@ -171,14 +171,14 @@ def resets_of(resets: Any, state: Tensor, steps: int) -> Tensor | None:
         raise TypeError(f"resets must be bools, not {given.dtype}")
     if given.shape != (state.shape[0], steps):
         raise ValueError(f"resets must be [streams = {state.shape[0]}, steps = {steps}], not {list(given.shape)}")
-    return _moved("resets", given, state.device)
+    return moved("resets", given, state.device)
 
 
 def _stream_numbers(name: str, given: Tensor, count: int, validate: bool | None) -> Tensor:
     if given.dtype not in _INTEGERS or given.ndim > 1:
         raise TypeError(f"{name} must be a list of stream numbers, not {given.dtype} of shape {list(given.shape)}")
     given = given.reshape(-1).long()
-    _refuse((given < -count) | (given >= count), validate, name, f"but the model has {count} streams", given)
+    refuse((given < -count) | (given >= count), validate, name, f"but the model has {count} streams", given)
     return torch.where(given < 0, given + count, given)
 
 
@@ -195,4 +195,4 @@ def stream_mask(streams: Any, state: Tensor, validate: bool | None) -> Tensor:
         given = given.new_zeros(count + 2, dtype=torch.bool).index_fill(0, places, True)[1:-1]
     elif given.shape != (count,):
         raise ValueError(f"a mask of streams must be [streams = {count}], not {list(given.shape)}")
-    return _moved("streams", given, state.device)
+    return moved("streams", given, state.device)

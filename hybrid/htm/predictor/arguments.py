@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hybrid.htm import inputs
 from hybrid.htm.arrays import as_numbers
 from hybrid.htm.config import Config
 from hybrid.htm.modules import Output
 from hybrid.htm.predictor.layout import Spec
-from hybrid.runtime.devices import is_capturing
-from hybrid.runtime.faults import DataError, should_validate
+from hybrid.runtime.faults import should_validate
 
 MOST_BUCKETS = 1024  # a thread each
 LONGEST_HORIZON = 1 << 20
-RATES = 0.001, 32.0  # below, steps round to nothing; above, int32 logits could overflow
+HIGHEST_RATE = 32.0  # keeps a step far below the range of the int32 logits
 _DEFAULT_BUCKETS = 32
 
 
@@ -52,10 +52,16 @@ def spec_of(config: Any, horizons: tuple[int, ...], buckets: Any, categories: An
     contexts = _count("contexts", contexts, 0, cells)
     if isinstance(rate, bool) or not isinstance(rate, numbers.Real):
         raise TypeError(f"rate must be a number, not {rate!r}")
-    if not RATES[0] <= float(rate) <= RATES[1]:
-        raise ValueError(f"rate must be from {RATES[0]:g} to {RATES[1]:g}, not {rate}")
+    if not 0 < float(rate) <= HIGHEST_RATE:
+        raise ValueError(f"rate must be above 0 and at most {HIGHEST_RATE:g}, not {rate}")
     sizes = config.columns, config.active_columns, cells if contexts else 0, contexts
-    return Spec(*sizes, buckets, categories is not None, max(horizons), float(rate))
+    spec = Spec(*sizes, buckets, categories is not None, max(horizons), float(rate))
+    if spec.rate < spec.lowest_rate:
+        raise ValueError(
+            f"rate must be at least {1.05 * spec.lowest_rate:.2g} for {buckets} buckets or categories and"
+            f" {spec.active} active columns, not {rate}: the steps of learning would round to nothing"
+        )
+    return spec
 
 
 def ranges_of(low: Any, high: Any, streams: int, spec: Spec) -> Tensor:
@@ -101,30 +107,30 @@ def activity_of(output: Any, state: Tensor, spec: Spec) -> tuple[Tensor, Tensor 
     return columns.contiguous(), cells.contiguous()
 
 
+def check_columns(columns: Tensor, lengths: Tensor | None, spec: Spec, validate: bool | None) -> None:
+    """Without cells, no shape shows that the columns are of an HTM larger than the predictor's."""
+    if should_validate(validate, columns.device) and not spec.contexts:
+        bad = _within(lengths, (columns < -1) | (columns >= spec.columns))
+        problem = f"not from 0 to {spec.columns - 1}, or -1 for none, as the predictor's config has it"
+        inputs.refuse(bad, validate, "active_columns", problem, columns)
+
+
 def values_of(values: Any, columns: Tensor, lengths: Tensor | None, spec: Spec, validate: bool | None) -> Tensor:
-    """float64 on the device of `columns`. A copy from the host does not wait for the device."""
+    """float64 on the device of `columns`."""
     given, (streams, steps, _) = as_numbers(values), columns.shape
     if given.shape != (streams, steps):
         raise ValueError(f"values must be [streams = {streams}, steps = {steps}], not {list(given.shape)}")
-    if given.device != columns.device and not given.is_cpu:
-        raise ValueError(f"values is on {given.device}, but the predictor is on {columns.device}")
+    placed = inputs.moved("values", given, columns.device)
     if should_validate(validate, given.device) and spec.categorical:
-        _check_categories(given, lengths, spec.buckets)
-    if given.device == columns.device:
-        return given.contiguous()
-    if not torch.compiler.is_compiling() and is_capturing(columns.device):
-        raise RuntimeError(f"values must be a tensor on {columns.device} while a CUDA graph is captured")
-    return given.clone(memory_format=torch.contiguous_format).to(columns.device, non_blocking=True)  # never pinned
+        bad = _within(lengths, (given.round().clamp(-1, spec.buckets - 1) != given) & ~given.isnan())
+        problem = f"not a category from 0 to {spec.buckets - 1}, or -1 or NaN for a missing one"
+        inputs.refuse(bad, validate, "values", problem, given)
+    return placed
 
 
-def _check_categories(values: Tensor, lengths: Tensor | None, categories: int) -> None:
-    if not torch.compiler.is_compiling() and is_capturing(values.device):
-        raise RuntimeError("validate=True reads from the GPU, which a CUDA graph cannot capture")
-    bad = (values.round().clamp(-1, categories - 1) != values) & ~values.isnan()
-    if not bad.any():
-        return
-    if lengths is not None:
-        bad &= torch.arange(bad.shape[1], device=bad.device) < lengths.to(bad.device)[:, None]
-    for at in bad.nonzero()[:1].tolist():
-        problem = f"not a category from 0 to {categories - 1}, or -1 or NaN for a missing one"
-        raise DataError(f"values{at} is {values[tuple(at)].item():g}, {problem}")
+def _within(lengths: Tensor | None, bad: Tensor) -> Tensor:
+    """`bad` [streams, steps, ...] without the padding, which may hold anything."""
+    if lengths is None or (bad.is_cpu and not lengths.is_cpu and not bad.any()):  # good data must not wait for the GPU
+        return bad
+    used = torch.arange(bad.shape[1], device=bad.device) < lengths.to(bad.device)[:, None]
+    return bad & (used if bad.ndim == 2 else used[:, :, None])

@@ -13,7 +13,8 @@ from torch import Tensor
 from hybrid.runtime.strides import round_up
 
 LOGIT_ONE = 1 << 20  # the difference of logits that doubles a probability
-HORIZON, AGE, RANGE = 0, 1, slice(4, 8)  # words of a record
+FORMAT_VERSION = 1  # of the state, in state dicts and pickles
+HORIZON, AGE, RANGE, LABEL = 0, 1, slice(4, 8), slice(8, 15)  # words of a record
 HISTORY_AT = 32
 
 
@@ -40,6 +41,24 @@ class Spec(NamedTuple):
     def step_size(self) -> np.float32:
         """A row's part of the rate."""
         return np.float32(self.rate / math.log(2) * LOGIT_ONE / self.width)
+
+    @property
+    def lowest_rate(self) -> float:
+        """At this rate, a step from an even distribution moves each weight by 1."""
+        return self.buckets * self.width * math.log(2) / LOGIT_ONE
+
+    @property
+    def label(self) -> dict[str, int]:
+        """What each record says of itself, since a state dict has no other place for it."""
+        return {
+            "format version": FORMAT_VERSION,
+            "columns": self.columns,
+            "active_columns": self.active,
+            "contexts": self.contexts,
+            "cells_per_column": self.cells,
+            "categories": self.buckets if self.categorical else 0,
+            "buckets": self.buckets,
+        }
 
     @property
     def weights_at(self) -> int:

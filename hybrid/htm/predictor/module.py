@@ -1,9 +1,10 @@
 """Predictor: learns, from an HTM's cells, what a value or a category will be some steps ahead."""
 
+import copy
 import dataclasses
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import torch
@@ -14,7 +15,7 @@ from hybrid.htm.config import Config
 from hybrid.htm.modules import Integers, Output
 from hybrid.htm.predictor import arguments
 from hybrid.htm.predictor.forecast import Forecast
-from hybrid.htm.predictor.layout import AGE, RANGE, fields
+from hybrid.htm.predictor.layout import AGE, FORMAT_VERSION, LABEL, RANGE, fields
 from hybrid.htm.predictor.ops import predictor_steps
 from hybrid.runtime import checkpointing
 from hybrid.runtime.module_parts import StateHolder
@@ -50,21 +51,22 @@ class Predictor(StateHolder):
         all by default, and with 0 only the columns are read. `rate` is the step of gradient descent on the logits.
         """
         super().__init__()
+        self._format_version = FORMAT_VERSION
         self._config, self._horizons = config, arguments.horizons_of(horizons)
         self._spec = arguments.spec_of(config, self._horizons, buckets, categories, contexts, rate)
         count, place = inputs.stream_count(streams), inputs.device_of(device)
-        each, free = 4 * len(self._horizons) * self._spec.words, capacity.free_bytes(place)
-        if count * each > free:
-            raise MemoryError(
-                f"{count:,} streams of {each / 1e6:,.2f} MB do not fit the {free / 1e9:,.2f} GB free on {place};"
-                " use fewer streams, contexts, buckets or horizons"
-            )
+        self._check_fits(count, place)
         ranges = arguments.ranges_of(low, high, count, self._spec)
         with torch.inference_mode(False):  # or the predictor could never be used outside it
             self.state = torch.zeros(count, len(self._horizons), self._spec.words, dtype=torch.int32, device=place)
             views = fields(self.state, self._spec)
             views["horizon"].copy_(self.state.new_tensor(self._horizons))
             views["range"].copy_(ranges[:, None])
+            self.state[:, :, LABEL] = self.state.new_tensor(list(self._spec.label.values()))
+
+    def _check_fits(self, streams: int, device: torch.device) -> None:
+        each = 4 * len(self._horizons) * self._spec.words
+        capacity.check_room(each, streams, device, "contexts, buckets or the number of horizons")
 
     @property
     def config(self) -> Config:
@@ -96,12 +98,14 @@ class Predictor(StateHolder):
 
         `output` is from the HTM, called with `cells=True`. `values` [streams, steps] are those seen at the same steps,
         not shifted. NaN is missing, and so is the category -1. Give the `lengths` and `resets` that the HTM had.
-        Checking lengths or categories that are on a GPU waits for it; with `validate=False`, bad ones give NaN.
+        Checking lengths, categories, or columns without cells waits for the GPU that they are on. With
+        `validate=False`, a bad length or category gives NaN, and a bad column counts as none.
         """
         state, spec = self.state, self._spec
         columns, cells = arguments.activity_of(output, state, spec)
         streams, steps, _ = columns.shape
         checked, starts = inputs.lengths_of(lengths, state, steps, validate), inputs.resets_of(resets, state, steps)
+        arguments.check_columns(columns, checked, spec, validate)
         if values is not None:
             values = arguments.values_of(values, columns, checked, spec, validate)
         elif learn:
@@ -121,6 +125,32 @@ class Predictor(StateHolder):
             ages.zero_()
         else:
             ages.masked_fill_(inputs.stream_mask(streams, self.state, validate)[:, None], 0)
+
+    def select(self, indices: Integers) -> Self:
+        """A new predictor with copies of these streams, in this order."""
+        chosen = inputs.stream_indices(indices, self.state)
+        self._check_fits(len(chosen), self.device)
+        with torch.inference_mode(False):
+            return self._holding(self.state[chosen])
+
+    @classmethod
+    def concat(cls, predictors: Iterable[Self]) -> Self:
+        """A new predictor with copies of all their streams, in order. Only their ranges may differ."""
+        parts = list(predictors)
+        if not parts or not all(isinstance(part, cls) for part in parts):
+            raise TypeError(f"concat takes one or more predictors, not {[type(part).__name__ for part in parts]}")
+        first, *others = ({"config": part.config, "device": part.device, **part._settings()} for part in parts)
+        for other in others:
+            for name in first:
+                if first[name] != other.get(name):
+                    raise ValueError(f"the predictors differ in {name}: {first[name]} and {other.get(name)}")
+        parts[0]._check_fits(sum(part.streams for part in parts), parts[0].device)
+        with torch.inference_mode(False):
+            return parts[0]._holding(torch.cat([part.state for part in parts]))
+
+    def _holding(self, state: Tensor) -> Self:
+        """A copy with `state` in place of its own."""
+        return copy.deepcopy(self, {id(self.state): state})
 
     def _settings(self) -> dict[str, Any]:
         spec = self._spec
@@ -145,15 +175,26 @@ class Predictor(StateHolder):
         return predictor
 
     def _check_loaded(self, state: Any) -> None:
-        if not isinstance(state, Tensor) or (state.dtype, state.shape) != (torch.int32, self.state.shape):
-            found = f"{state.dtype} {list(state.shape)}" if isinstance(state, Tensor) else type(state).__name__
-            raise ValueError(f"size mismatch: it is {found}, not torch.int32 {list(self.state.shape)}")
+        if not isinstance(state, Tensor) or state.dtype != torch.int32 or state.ndim != 3 or state.is_meta:
+            raise ValueError("it must be an int32 tensor [streams, horizons, words] that holds data")
+        for (name, ours), theirs in zip(self._spec.label.items(), state[:, :, LABEL].unbind(2), strict=False):
+            if len(differing := theirs[theirs != ours]):
+                raise ValueError(f"it has {name} {int(differing[0])}, not {ours}")
+        if state.shape != self.state.shape:
+            raise ValueError(f"size mismatch: it is {list(state.shape)}, not {list(self.state.shape)}")
         views = fields(state.contiguous(), self._spec)
         if (views["horizon"] != state.new_tensor(self._horizons)).any():
             raise ValueError(f"its horizons are not {list(self._horizons)}")
         if ((views["age"] < 0) | (views["age"] >= 2 * views["horizon"])).any():
             raise ValueError("an age is out of range")
         arguments.check_ranges(views["range"])
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        if (found := attributes.get("_format_version")) != FORMAT_VERSION:
+            raise checkpoint.CheckpointError(
+                f"a pickled Predictor has format version {found}, and this hybrid reads only {FORMAT_VERSION}"
+            )
+        super().__setstate__(attributes)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}={value}" for name, value in {"streams": self.streams, **self._settings()}.items())
