@@ -10,9 +10,9 @@ from bench.cuda_measures import release_memory
 from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
-BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "finetuning"]
+BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "finetuning"]
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training"]
-WITH_DATA = {"htm", "nab", "circuits", "fp8_training"}
+WITH_DATA = {"htm", "predictor", "nab", "circuits", "fp8_training"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
 
