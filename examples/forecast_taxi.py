@@ -53,11 +53,12 @@ def forecast(series: pd.Series, device: str, contexts: int | None = None) -> dic
 
 
 def errors(series: pd.Series, forecasts: dict[int, pd.DataFrame]) -> pd.DataFrame:
-    """Mean absolute errors over the second half, of the forecasts and of three ways to repeat an earlier value."""
+    """Mean absolute errors over the second half, of the forecasts and of four that need no model."""
     table = {}
     for horizon, made in forecasts.items():
         lags = {"the last value": horizon, "a day before": DAY, "a week before": WEEK}
         guesses = pd.DataFrame({"Predictor": made["median"]} | {name: series.shift(lag) for name, lag in lags.items()})
+        guesses["the last value + last week's change"] = series.shift(horizon) + series.diff(horizon).shift(WEEK)
         table[HORIZONS[horizon]] = guesses.sub(series, axis=0).iloc[len(series) // 2 :].dropna().abs().mean()
     return pd.DataFrame(table)
 
