@@ -22,13 +22,13 @@ ROWS_A_CALL = 1024  # a row's cells take 128 KB
 
 
 def read_series(path: Path) -> pd.Series:
-    table = pd.read_csv(path, dtype=str)
+    table = pd.read_csv(path, dtype=str).dropna(how="all").rename(columns=lambda name: name.strip().lower())
     if not {"timestamp", "value"} <= set(table.columns):
         raise ValueError(f"it needs the columns timestamp and value, and has {list(table.columns)}")
     times = pd.DatetimeIndex(pd.to_datetime(table["timestamp"], format="ISO8601"))
     series = pd.Series(pd.to_numeric(table["value"]).to_numpy(float), times)
-    if len(series) < 2 * WEEK:
-        raise ValueError(f"it needs two weeks, or {2 * WEEK} rows, and has {len(series)}")
+    if len(series) < 2 * WEEK or not series.count():
+        raise ValueError(f"it needs two weeks, or {2 * WEEK} rows, and has {series.count()} with a value")
     if len(uneven := times[1:][times[1:] - times[:-1] != pd.Timedelta(minutes=30)]):
         raise ValueError(f"the row of {uneven[0]} is not 30 minutes after the one before")
     if len(outside := series[(series < LOW) | (series > HIGH)]):
@@ -99,7 +99,7 @@ def main() -> None:
     try:
         series = read_series(options.file)
     except (OSError, ValueError) as error:
-        parser.exit(1, f"cannot read {options.file}: {str(error).splitlines()[0]}\n")
+        parser.exit(1, f"cannot read {options.file}: {error}\n")
     forecasts = forecast(series, "cuda" if torch.cuda.is_available() else "cpu")
     print(f"Mean absolute error from {series.index[len(series) // 2]}, by how far ahead:")
     print(errors(series, forecasts).to_string(float_format="{:,.0f}".format))
