@@ -10,9 +10,9 @@ from bench.cuda_measures import release_memory
 from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
-BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "finetuning"]
+BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training"]
-WITH_DATA = {"htm", "predictor", "nab", "circuits", "fp8_training"}
+WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
 
@@ -20,7 +20,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)}; all by default")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results", help="the folder to write to")
-    parser.add_argument("--data", type=Path, help="the folder of reference data, with nab/, circuits/ and text/")
+    parser.add_argument(
+        "--data", type=Path, help="the folder of reference data, with nab/, cloud/, circuits/ and text/"
+    )
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {', '.join(unknown)}")

@@ -80,3 +80,9 @@ def sweep(corpus: Sequence[Series], scores: Sequence[np.ndarray]) -> tuple[np.nd
 def final_scores(corpus: Sequence[Series], scores: Sequence[np.ndarray]) -> dict[str, float]:
     """Each profile's score at its best threshold."""
     return {profile: float(finals.max()) for profile, finals in sweep(corpus, scores)[1].items()}
+
+
+def score_at(corpus: Sequence[Series], scores: Sequence[np.ndarray], threshold: float) -> dict[str, float]:
+    """Each profile's score at one fixed threshold."""
+    thresholds, finals = sweep(corpus, scores)
+    return {profile: float(each[np.flatnonzero(thresholds >= threshold)[-1]]) for profile, each in finals.items()}

@@ -21,6 +21,9 @@ from hybrid.htm.inputs import Device, device_of
 from hybrid.htm.modules import Model
 
 _KIND = "AnomalyDetector"
+# Model steps in one piece of a call. Each takes up to 2 KB while it is encoded.
+_GPU_PIECE = 1 << 19
+_CPU_PIECE = 1 << 15
 _MOST_COPIED = 256 << 20  # bytes; a copy of more would slow a short call, and halve the series that fit
 
 
@@ -83,9 +86,7 @@ class AnomalyDetector:
         self._names = as_names(names)
         self._model, self._state = self._start(self._names, value_range, probation, _choose_device(device))
 
-    def _start(
-        self, names: list[str], value_range: Any, probation: Any, device: torch.device
-    ) -> tuple[Model, State]:
+    def _start(self, names: list[str], value_range: Any, probation: Any, device: torch.device) -> tuple[Model, State]:
         ranges = [check_range(pair) for pair in for_each(names, "value_range", value_range, 1, self._value_range)]
         rows = [check_probation(count) for count in for_each(names, "probation", probation, 0, self._probation)]
         return self._method.new_model(len(names), self.seed, device), self._method.new_state(ranges, rows, device)
@@ -188,7 +189,7 @@ class AnomalyDetector:
         """
         values, seconds, lengths = read_rows(len(self._names), values, timestamps, lengths)
         method, device, (series, rows) = self._method, self.device, values.shape
-        step = max(1, method.piece_steps(device) // max(1, self._model.streams))
+        step = max(1, (_CPU_PIECE if device.type == "cpu" else _GPU_PIECE) // max(1, self._model.streams))
 
         def advance(start: int) -> Detections:
             counts = None if lengths is None else (lengths - start).clamp(0, step).to(device)
@@ -275,7 +276,7 @@ def _stored_preset(settings: dict[str, Any], model: Model) -> str | Preset:
     if version != novelty.NoveltyMethod.version:
         raise ValueError(f"it has format version {version}, and this package reads 1 and 2")
     if (stored, model.kind, model.config) != (novelty.NAME, "TemporalMemory", novelty.CONFIG):
-        raise ValueError(f"its model is not that of the preset {novelty.NAME}")
+        raise ValueError(f"format version {version} is for the preset {novelty.NAME}, and its model is another")
     return novelty.NAME
 
 

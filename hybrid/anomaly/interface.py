@@ -51,9 +51,6 @@ class Method(Protocol):
 
     def rows_seen(self, state: State) -> Tensor: ...
 
-    def piece_steps(self, device: torch.device) -> int:
-        """The most steps of the model's streams that `advance` takes at once."""
-
     def scratch_bytes(self, series: int, rows: int) -> int: ...
 
     def advance(self, model: Any, state: State, seed: int, rows: Rows) -> Detections:

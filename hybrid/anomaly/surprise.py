@@ -13,10 +13,6 @@ from hybrid.anomaly.presets import Preset
 from hybrid.anomaly.results import Detections, Reason
 from hybrid.htm.modules import HTM
 
-# Each step takes about 2 KB while it is encoded.
-_GPU_PIECE = 1 << 19
-_CPU_PIECE = 1 << 15
-
 
 class SurpriseMethod:
     version, probation, allocates_first = 1, 750, False
@@ -33,9 +29,6 @@ class SurpriseMethod:
 
     def rows_seen(self, state: State) -> Tensor:
         return state["rows_seen"]
-
-    def piece_steps(self, device: torch.device) -> int:
-        return _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
 
     def scratch_bytes(self, series: int, rows: int) -> int:
         return scoring.scratch_bytes(self.preset, series, rows)

@@ -16,7 +16,7 @@ OPS = [op for op in ops_by_name.values() if op.module != "user"]
 TENSOR_OPS = [op for op in OPS if op.module in ("ops", "gradients")]
 ARCH = int("{}{}".format(*torch.cuda.get_device_capability())) if torch.cuda.is_available() else 90
 _TABLES = torch.float32, torch.float64
-_DTYPES = {"weights": _TABLES, "circuits": _TABLES, "htm": (torch.float32,)}
+_DTYPES = {"weights": _TABLES, "circuits": _TABLES, "htm": (torch.float32,), "anomaly": (torch.float32,)}
 
 
 def _adamw_samples(make):

@@ -35,7 +35,8 @@ def for_kernels_of(ops):
 
 
 def takes_floats(op):
-    return op.module != "htm" and any(each.is_floating_point() for each in tensors_in(next(samples(op, "cpu"))))
+    stateful = op.module in ("htm", "anomaly")
+    return not stateful and any(each.is_floating_point() for each in tensors_in(next(samples(op, "cpu"))))
 
 
 DIFFERENTIABLE = [op for op in OPS if differentiable_sample(op, "cpu")]
@@ -135,7 +136,7 @@ def test_nan_and_infinities_come_out_as_in_torch(op, backend, device, special, m
     check_against_torch(op, backend, poisoned, on_the_cpu if op.name.endswith("rms_norm") else None)
 
 
-@for_kernels_of(op for op in OPS if op.module not in ("htm", "weights"))  # their PTX has one width of offset
+@for_kernels_of(op for op in OPS if op.module not in ("htm", "anomaly", "weights"))  # these have one width of offset
 def test_64_bit_offsets_give_the_same_bits(op, backend, device, monkeypatch):
     def run_some():
         hybrid.registry.forget_plans()

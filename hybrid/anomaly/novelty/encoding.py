@@ -35,7 +35,9 @@ def encode(
         signal = _signal(own, _clamped(value, LARGEST))
         floor = (abs(signal) + abs(own.last_signal)) * layout.ROUNDING
         rows[count] = signal, now, own.age, place, floor, own.age >= own.probation, own.counter, starts_outage
-        columns[count] = _GROUPS * layout.GROUP_COLUMNS + (_bucket(own, signal) + _GROUPS) // layout.ACTIVE % layout.GROUP_COLUMNS
+        columns[count] = (
+            _GROUPS * layout.GROUP_COLUMNS + (_bucket(own, signal) + _GROUPS) // layout.ACTIVE % layout.GROUP_COLUMNS
+        )
         own.last_signal, own.last_seconds = signal, now if now > -math.inf else math.inf
         own.age, own.values_seen, count = own.age + 1, own.values_seen + 1, count + 1
     state[:] = list(vars(own).values())

@@ -88,7 +88,7 @@ def _strictness(own: Record, products: np.ndarray) -> float:
     terms = np.fmin(products * products * own.weight / (own.spread * own.spread), layout.TEST_LIMIT)
     if (terms * layout.TEST_ONE).astype(np.int64).sum() >= layout.TEST_LIMIT * layout.TEST_ONE:
         return 1.0
-    return min(1 + layout.SKEW_GAIN * abs(own.above / own.weight - 0.5), layout.MOST_STRICTNESS)
+    return min(layout.LEAST_STRICTNESS + layout.SKEW_GAIN * abs(own.above / own.weight - 0.5), layout.MOST_STRICTNESS)
 
 
 def _learn_dependence(own: Record, products: np.ndarray, above: bool) -> None:
@@ -103,10 +103,10 @@ def _verdict(own: Record, row: Record, strength: float, rank: float) -> float:
     """Alarms score from 0.5, the rows that only repeat one from 0.25, and the rest less. `rank` orders each band."""
     expired = row.seconds - own.alarm_seconds > layout.QUIET_SECONDS
     quiet = own.quiet_rows > (layout.QUIET_ROWS - layout.LEAST_QUIET_ROWS if expired else 0)
-    alarm = strength >= THRESHOLD and (not quiet or strength >= own.peak * layout.ESCALATION)
-    own.quiet_rows, own.peak = max(own.quiet_rows - 1, 0), max(own.peak, strength)
+    alarm = strength >= THRESHOLD and (not quiet or rank >= own.peak * layout.ESCALATION)
+    own.quiet_rows, own.peak = max(own.quiet_rows - 1, 0), max(own.peak, rank if strength >= THRESHOLD else 0)
     if alarm:
-        own.quiet_rows, own.peak = layout.QUIET_ROWS, strength
+        own.quiet_rows, own.peak = layout.QUIET_ROWS, rank
         own.alarm_seconds = row.seconds if row.seconds > -math.inf else math.inf
     share = min(rank / (rank + layout.HALF_RANK), layout.MOST_SHARE)
     return (share + (strength >= THRESHOLD)) * (0.5 if alarm else 0.25)

@@ -23,13 +23,13 @@ NO_DISTANCE, INFINITE_WORD = -1, 0x7FF00000
 TERM_ONE, EVIDENCE_ONE = 2.0**20, 2.0**24  # terms are cut to whole numbers, so the order of their sums is free
 FEW_BLOCKS = 6.0  # a record among few blocks says little
 SIZE_GAIN, MOST_SIZE = 0.1, 10.0  # what a value's distance from the mean adds, in mean deviations
-THRESHOLD = 3.0  # of the summed evidence
+THRESHOLD = 2.85  # of the summed evidence
 HALF_RANK, MOST_SHARE = 10.0, 0.9999  # put a score in the middle of its band, and at its top
 QUIET_ROWS, LEAST_QUIET_ROWS, QUIET_SECONDS, ESCALATION = 128.0, 4.0, 16 * 3600.0, 1.5
 
 # Ljung and Box's test, on whether each value is above the mean.
 TEST_LAGS, TEST_LIMIT, TEST_ONE = 32, 80.0, 1024.0
-SKEW_GAIN, MOST_STRICTNESS = 6.0, 2.25
+LEAST_STRICTNESS, SKEW_GAIN, MOST_STRICTNESS = 1.35, 6.0, 2.5
 
 FADE = 1 - 2.0**-13  # a row
 LARGEST = 1e300  # so that no sum overflows
@@ -63,7 +63,9 @@ SHAPES = {
 
 def new_state(ranges: list[list[float] | None], probations: list[int], device: torch.device) -> State:
     """The rest is cleared at a series' first value."""
-    state = {key: torch.zeros(len(ranges), *shape, dtype=dtype, device=device) for key, (dtype, *shape) in SHAPES.items()}
+    state = {
+        key: torch.zeros(len(ranges), *shape, dtype=dtype, device=device) for key, (dtype, *shape) in SHAPES.items()
+    }
     known = [min(pair[1] - pair[0], LARGEST) if pair else 0.0 for pair in ranges]
     for name, value in dict(probation=probations, known_range=known, last_seconds=math.inf, interval=1.0).items():
         state["encoder"][:, ENCODER.index(name)] = torch.tensor(value, dtype=torch.float64, device=device)

@@ -25,7 +25,6 @@ CONFIG = Config(
 _SPEC = TemporalMemory.spec_of(CONFIG)
 _WORK_BYTES = work_layout(_SPEC).size
 _ROW_BYTES = 160  # of a row's inputs, outputs and what the launches hand on
-_GPU_PIECE, _CPU_PIECE = 1 << 23, 1 << 15
 
 
 class NoveltyMethod:
@@ -40,9 +39,6 @@ class NoveltyMethod:
 
     def rows_seen(self, state: State) -> Tensor:
         return state["encoder"][:, layout.ENCODER.index("rows_seen")].long()
-
-    def piece_steps(self, device: torch.device) -> int:
-        return _CPU_PIECE if device.type == "cpu" else _GPU_PIECE
 
     def scratch_bytes(self, series: int, rows: int) -> int:
         return series * (rows * _ROW_BYTES + _WORK_BYTES)

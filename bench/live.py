@@ -1,0 +1,51 @@
+"""A live update: one new row for each series, from numpy arrays to scores in a numpy array.
+
+The series are noisy daily waves, 5 minutes apart. Each `novelty` detector has first seen 4,200 rows, so its history is
+full. The time is the median of 200 updates, each with new values. The targets are 0.5 ms for 1,024 series, and 2 ms for
+8,192. `default` takes 4 MB a series, and is measured on 20 updates after 100 rows.
+"""
+
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import hybrid
+from bench.report import Table, announced
+from hybrid.htm import AnomalyDetector
+
+# The preset, the series, the rows seen before, and the timed updates.
+CASES = [*(("novelty", series, 4200, 200) for series in (1, 1024, 8192)), ("default", 1024, 100, 20)]
+
+
+def measure(preset: str, series: int, seen: int, updates: int) -> dict[str, object]:
+    random, steps = np.random.default_rng(0), np.arange(seen + updates + 1)
+    values = random.normal(0, 0.1, (series, len(steps))) + np.sin(steps * (2 * np.pi / 288))
+    seconds = 1.7e9 + 300 * steps
+    detector = AnomalyDetector([str(index) for index in range(series)], preset=preset, device="cuda")
+    detector.update(values[:, :seen], seconds[:seen])
+    times = []
+    for step in steps[seen:-1]:
+        row = values[:, step : step + 1].copy()
+        start = time.perf_counter()
+        scores = detector.update(row, seconds[step : step + 1]).score.cpu().numpy()
+        times.append(1e3 * (time.perf_counter() - start))
+        assert np.isfinite(scores).all()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        detector.update(values[:, -1:], seconds[-1:]).score.cpu()
+    kernels = [event for event in profile.key_averages() if event.device_time_total and "Memcpy" not in event.key]
+    ours = {event.key: event.device_time_total / 1e3 for event in kernels if preset == "novelty"}
+    return {
+        "preset": preset,
+        "series": f"{series:,}",
+        "ms": statistics.median(times),
+        "95th percentile": float(np.percentile(times, 95)),
+        "launches": sum(event.count for event in kernels),
+        **{f"`{name}` ms": ms for name, ms in sorted(ours.items())},
+    }
+
+
+def run() -> list[Table]:
+    with hybrid.use("ptx"):
+        return [Table("One update", [announced(measure(*case)) for case in CASES])]
