@@ -241,7 +241,8 @@ def test_compiles_as_one_graph(op, backend, device, with_gradients, call_path):
 
     # Inductor takes seconds. It sees the same graph on both paths, and the features' tests give it their steps.
     compiler = "inductor" if device.type == "cuda" and op in TENSOR_OPS and call_path == "fast" else "aot_eager"
-    torch.testing.assert_close(run(torch.compile(forced, fullgraph=True, backend=compiler)), run(forced))
+    compiled = run(torch.compile(forced, fullgraph=True, backend=compiler))
+    torch.testing.assert_close(compiled, run(forced), equal_nan=op.module == "anomaly")  # its NaN means no score
 
 
 @every_kernel

@@ -34,7 +34,7 @@ class ShardedDetector:
         new = [[name for name in hand if name not in known] for hand in hands]
         self._hands = [kept + added for kept, added in zip(old, new, strict=True)]
         for at in range(0, max(1, *map(len, old)), _SERIES_A_MESSAGE):
-            ranks.call(_take, ((start._select(hand[at : at + _SERIES_A_MESSAGE], _HOST),) for hand in old))
+            ranks.call(_take, ((start.select(hand[at : at + _SERIES_A_MESSAGE], _HOST),) for hand in old))
         self.device: torch.device = ranks.call(_start, ((added, device) for added in new))[0]
 
     def remove(self, names: list[str]) -> None:
@@ -54,12 +54,12 @@ class ShardedDetector:
     def save(self, path: Path) -> None:
         """The file that one process would write: it knows nothing of ranks."""
         starts = range(0, len(self.names), _SERIES_A_MESSAGE)
-        whole = AnomalyDetector._concat([self._fetch(self.names[at : at + _SERIES_A_MESSAGE]) for at in starts])
+        whole = AnomalyDetector.concat([self._fetch(self.names[at : at + _SERIES_A_MESSAGE]) for at in starts])
         whole.notes = self.notes
         whole.save(path)
 
     def _fetch(self, names: list[str]) -> AnomalyDetector:
-        return AnomalyDetector._concat(self._ranks.call(_give, [(names,)] * self._ranks.size))._select(names, _HOST)
+        return AnomalyDetector.concat(self._ranks.call(_give, [(names,)] * self._ranks.size)).select(names, _HOST)
 
 
 def own_device(device: str | None) -> torch.device:
@@ -79,8 +79,8 @@ def _start(kept: SimpleNamespace, added: list[str], device: str | None) -> torch
     place = own_device(device)
     if place.type == "cuda":
         torch.cuda.set_device(place)  # or each rank would also open a context on the first GPU
-    share = AnomalyDetector._concat(vars(kept).pop("parts"))
-    kept.detector = share._select(share.names, place)
+    share = AnomalyDetector.concat(vars(kept).pop("parts"))
+    kept.detector = share.select(share.names, place)
     kept.detector.add(added)
     return place
 
@@ -96,4 +96,4 @@ def _update(kept: SimpleNamespace, values: np.ndarray, seconds: np.ndarray, leng
 
 def _give(kept: SimpleNamespace, wanted: list[str]) -> AnomalyDetector:
     held = set(kept.detector.names)
-    return kept.detector._select([name for name in wanted if name in held], _HOST)
+    return kept.detector.select([name for name in wanted if name in held], _HOST)

@@ -29,12 +29,13 @@ def score(
             means, fours, words = _measure(own, tally[RAWS], history, minutes, block, raws)
             by_kind = np.add.reduceat(distances.evidence(words, maxima, int(block[0].age)), _KINDS).T
             for row, mean, four, raw, kinds in zip(block, means, fours, raws, by_kind, strict=True):
-                evidence, size = int(kinds.sum()) / layout.EVIDENCE_ONE, _size(own, row, mean, four)
+                evidence, (size, lasting) = int(kinds.sum()) / layout.EVIDENCE_ONE, _sizes(own, row, mean, four)
                 weight = row.judged / _strictness(own, tally[PRODUCTS])
                 _learn_dependence(own, tally[PRODUCTS], row.signal > mean)
                 strength = (evidence + layout.SIZE_GAIN * min(size, layout.MOST_SIZE)) * weight
-                found = _verdict(own, row, strength, (evidence + size) * weight)
-                reason = 1 + (kinds * layout.KIND_WEIGHTS).argmax() + OF_RATE * row.counter if evidence * weight else 0
+                found = _verdict(own, row, strength, (evidence + (size + lasting) * 0.5) * weight)
+                kinds *= layout.FAR_WEIGHTS if size >= layout.FAR_SIZE else layout.NEAR_WEIGHTS
+                reason = 1 + kinds.argmax() + OF_RATE * row.counter if evidence * weight else 0
                 if row.after_outage and found < layout.OUTAGE_SCORE:
                     found, reason = layout.OUTAGE_SCORE, Reason.OUTAGE
                 scores[:, int(row.place)], reasons[int(row.place)] = (found, raw), reason
@@ -72,15 +73,15 @@ def _measure(
     return means, distances.window_sums(signal, len(block), (4,))[0].tolist(), words
 
 
-def _size(own: Record, row: Record, mean: float, four: float) -> float:
+def _sizes(own: Record, row: Record, mean: float, four: float) -> tuple[float, float]:
     """How far the value and the last four are from the mean, in mean deviations of the last one or two histories."""
     place, deviation = row.age % HISTORY, abs(row.signal - mean)
     if not place:
         own.older_deviations, own.deviations = own.deviations, 0.0
     own.deviations += deviation
     usual = (own.deviations + own.older_deviations) / (place + 1 + min(row.age - place, HISTORY))
-    size = (deviation + abs(four * 0.25 - mean)) * 0.5 / (usual + row.floor + layout.TINIEST)
-    return size if size < math.inf else 0.0
+    usual, lasting = usual + row.floor + layout.TINIEST, abs(four * 0.25 - mean) if four < math.inf else 0.0
+    return deviation / usual, min(lasting / usual, layout.LARGEST)
 
 
 def _strictness(own: Record, products: np.ndarray) -> float:

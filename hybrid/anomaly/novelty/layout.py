@@ -1,6 +1,7 @@
 """The sizes, settings and state that the reference and the PTX both read. Saved detectors depend on all of them."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -16,14 +17,15 @@ UNKNOWN_MINUTE = 1 << 30  # later than every minute, so never an earlier day
 # A view is one distance at one width. Four each are nearest, daily, recent, high and low, and two are HTM's.
 VIEW_WIDTHS = (*WIDTHS * 5, 4, 16)
 VIEWS, FIRST_LEVEL_VIEW, FIRST_LOW_VIEW, FIRST_HTM_VIEW = len(VIEW_WIDTHS), 12, 16, 20
-KIND_WEIGHTS = (3, 2, 2, 4, 4, 2)  # of each kind's evidence, in choosing the reason: the plainest words win a tie
+# Of each kind's evidence, in choosing the reason, so that the plainest words win: near the mean, and far from it.
+NEAR_WEIGHTS, FAR_WEIGHTS, FAR_SIZE = (3, 2, 2, 2, 2, 2), (3, 2, 2, 5, 5, 2), 3.0
 BLOCK_ROWS, BLOCKS = 32, 256  # a view remembers its largest distance in each block
 # A distance is kept as the high word of its float64, which orders as it does.
 NO_DISTANCE, INFINITE_WORD = -1, 0x7FF00000
 TERM_ONE, EVIDENCE_ONE = 2.0**20, 2.0**24  # terms are cut to whole numbers, so the order of their sums is free
 FEW_BLOCKS = 6.0  # a record among few blocks says little
 SIZE_GAIN, MOST_SIZE = 0.1, 10.0  # what a value's distance from the mean adds, in mean deviations
-THRESHOLD = 2.85  # of the summed evidence
+THRESHOLD = 2.9  # of the summed evidence
 HALF_RANK, MOST_SHARE = 10.0, 0.9999  # put a score in the middle of its band, and at its top
 QUIET_ROWS, LEAST_QUIET_ROWS, QUIET_SECONDS, ESCALATION = 128.0, 4.0, 16 * 3600.0, 1.5
 
@@ -52,7 +54,7 @@ TALLY = (
 )  # fmt: skip
 RAWS, PRODUCTS = slice(16, 32), slice(32, 32 + TEST_LAGS)  # follow TALLY: HTM's last anomalies, and the test's sums
 
-SHAPES = {
+SHAPES: dict[str, tuple[Any, ...]] = {
     "encoder": (torch.float64, len(ENCODER)),
     "tally": (torch.float64, PRODUCTS.stop),
     "history": (torch.float64, HISTORY),  # at age % HISTORY, as are the minutes; inf where there is none yet

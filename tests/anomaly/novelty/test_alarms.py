@@ -49,7 +49,7 @@ def test_a_broken_pattern_inside_the_range(alarms):
 
 
 def test_a_usual_value_at_an_unusual_hour(alarms):
-    values = np.tile(np.r_[np.zeros(12), np.ones(12)], 30) + 0.02 * noise(720)
+    values = np.tile(np.r_[np.zeros(12), np.ones(12)], 30) + 0.02 * noise(720).clip(-2, 2)
     values[-24:] = values[-36:-12]
     row, why = next(iter(alarms(values, every(60, 720)).items()))
     assert 696 <= row < 700 and why == "unusual for the time of day"
@@ -87,7 +87,7 @@ def test_the_probation_is_short_and_scores_nothing(device):
 
 def test_repeats_are_quiet_unless_they_grow_or_come_much_later(alarms, device):
     values = noise(700)
-    values[[500, 530, 690]] = 6, -6, 12
+    values[[500, 530, 690]] = 9, -9, 20
     assert list(alarms(values)) == [500, 690]
     assert 0.25 <= novelty(1, device).update([values]).score[0, 530] < 0.5
     assert 530 in alarms(values, every(60, 700))
