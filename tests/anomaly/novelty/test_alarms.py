@@ -42,10 +42,10 @@ def test_a_spike_alarms_once_in_any_unit(alarms, sign, words, scale):
 
 
 def test_a_broken_pattern_inside_the_range(alarms):
-    values = np.tile([1.0, 5, 3, 8, 2, 9], 70)
-    values[400:406] = 3, 1, 9, 5, 2, 8
+    values = np.sin(np.arange(800) * np.pi / 16) + 0.02 * noise(800).clip(-2, 2)
+    values[770:780] *= -1
     found = alarms(values)
-    assert 400 <= min(found) <= 402 and found[min(found)] == "unlike any earlier stretch"
+    assert 770 <= min(found) <= 772 and found[min(found)] == "unlike any earlier stretch"
 
 
 def test_a_usual_value_at_an_unusual_hour(alarms):
