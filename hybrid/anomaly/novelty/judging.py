@@ -87,6 +87,7 @@ def _sizes(own: Record, row: Record, mean: float, four: float) -> tuple[float, f
 def _strictness(own: Record, products: np.ndarray) -> float:
     """Where values are independent, every view sees the same one draw, and a long tail would often alarm."""
     terms = np.fmin(products * products * own.weight / (own.spread * own.spread), layout.TEST_LIMIT)
+    terms[0] *= layout.FIRST_LAG_WEIGHT
     if (terms * layout.TEST_ONE).astype(np.int64).sum() >= layout.TEST_LIMIT * layout.TEST_ONE:
         return 1.0
     return min(layout.LEAST_STRICTNESS + layout.SKEW_GAIN * abs(own.above / own.weight - 0.5), layout.MOST_STRICTNESS)

@@ -29,8 +29,8 @@ THRESHOLD = 2.9  # of the summed evidence
 HALF_RANK, MOST_SHARE = 10.0, 0.9999  # put a score in the middle of its band, and at its top
 QUIET_ROWS, LEAST_QUIET_ROWS, QUIET_SECONDS, ESCALATION = 128.0, 4.0, 16 * 3600.0, 1.5
 
-# Ljung and Box's test, on whether each value is above the mean.
-TEST_LAGS, TEST_LIMIT, TEST_ONE = 32, 60.0, 1024.0
+# Ljung and Box's test, on whether each value is above the mean. Dependence shows first in neighbours.
+TEST_LAGS, FIRST_LAG_WEIGHT, TEST_LIMIT, TEST_ONE = 32, 4.0, 80.0, 1024.0
 LEAST_STRICTNESS, SKEW_GAIN, MOST_STRICTNESS = 1.35, 6.0, 2.5
 
 FADE = 1 - 2.0**-13  # a row
