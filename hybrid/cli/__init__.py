@@ -70,7 +70,7 @@ def _run_on_ranks(arguments: list[str] | None) -> NoReturn:
         with _one_line_on_bad_input():
             raise SystemExit(app(arguments, prog_name="hybrid", obj=ranks))
     except SystemExit as ending:
-        succeeded = not ending.code
+        succeeded = not ending.code or ending.code == detect.ALARM_EXIT_CODE
         raise
     except Exception:
         traceback.print_exc()  # now, since torchrun kills this rank once another has left

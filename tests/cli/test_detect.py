@@ -1,10 +1,12 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -98,6 +100,11 @@ def test_a_second_run_on_a_folder_leaves_out_its_outputs(hybrid_command):
         ("absent.csv", "absent.csv: No such file"),
         ("a.csv --value lod", "choose from 'time', 'load'"),
         ("a.csv --value time", "has no numbers"),
+        ("a.csv --ignore load", "no column of numbers"),
+        ("a.csv --ignore load --value load", "only one of"),
+        ("a.csv --threshold 50", "--threshold"),
+        ("a.csv --events", "for a pipe"),
+        ("- -o x.csv", "standard output"),
         ("a.csv --preset fast", "preset must be"),
         ("a.csv --range 5 1", "--range"),
         ("a.csv --probation -1", "probation"),
@@ -115,8 +122,60 @@ def test_bad_input_gets_one_line_and_writes_nothing(hybrid_command, arguments, c
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
+def test_the_exit_code_tells_of_an_alarm_on_request(hybrid_command):
+    write("calm.csv", [n % 4 for n in range(130)])
+    write("spike.csv", [900 if n == 120 else n % 4 for n in range(130)])
+    assert hybrid_command("detect", "spike.csv", "--probation", 60).code == 0
+    assert hybrid_command("detect", "spike.csv", "--probation", 60, "--fail-on-alarm", "--top", 0).code == 3
+    assert hybrid_command("detect", "calm.csv", "--probation", 60, "--fail-on-alarm").code == 0
+    low = hybrid_command("detect", "calm.csv", "--probation", 60, "--fail-on-alarm", "--threshold", 1e-6, "--json")
+    assert low.code == 3 and len(json.loads(low.out)["anomalies"]) == json.loads(low.out)["alarms"] > 0
+
+
+def test_series_and_ignore_can_be_repeated(hybrid_command):
+    Path("a.csv").write_text("site,host,id,port,load\na,x,1,1,5\na,y,2,2,6\nb,x,3,3,7\n")
+    options = "--series site --series host --ignore id --ignore port --json"
+    (file,) = json.loads(hybrid_command("detect", "a.csv", *options.split()).out)["files"]
+    assert (file["series"], file["value_columns"]) == (3, ["load"])
+
+
+def test_a_file_with_the_newest_row_first_is_scored_in_time_order_and_written_in_its_own(hybrid_command):
+    write("a.csv", [n * n % 11 for n in range(40)])
+    header, *rows = Path("a.csv").read_text().splitlines(keepends=True)
+    Path("b.csv").write_text("".join([header, *reversed(rows)]))
+    hybrid_command("detect", "a.csv", "b.csv", "--probation", 20)
+    assert rows_of("b.scores.csv")[:0:-1] == rows_of("a.scores.csv")[1:]
+
+
+@pytest.mark.parametrize("step", ["add", "update", "save"])
+@pytest.mark.parametrize("fault", [MemoryError(), RuntimeError("DefaultCPUAllocator: can't allocate memory")])
+def test_a_lack_of_memory_gets_one_line_with_the_need_and_the_remedy(hybrid_command, monkeypatch, step, fault):
+    Path("a.csv").write_text("a,b,c\n1,2,3\n")
+    monkeypatch.setattr(AnomalyDetector, step, mock.Mock(side_effect=fault))
+    done = hybrid_command("detect", "a.csv", "--state", "state")
+    assert done.code == 1 and os.listdir() == ["a.csv"]
+    assert re.fullmatch(r"hybrid: not enough memory: 3 series need [\d.]+ GB .* fewer .*\n", done.error)
+
+
+def test_a_state_that_could_not_be_saved_is_refused_before_the_scoring(hybrid_command, monkeypatch):
+    Path("a.csv").write_text("a,b,c\n1,2,3\n")
+    monkeypatch.setattr("hybrid.htm.capacity.free_bytes", lambda device: 18e6)  # three series take 12 MB
+    assert hybrid_command("detect", "a.csv", "--device", "cpu").code == 0
+    assert "twice that with --state" in hybrid_command("detect", "a.csv", "--device", "cpu", "--state", "state").error
+
+
+def test_a_real_pipe_answers_each_row_while_it_is_open():
+    command = [sys.executable, "-m", "hybrid", "detect", "-", "--json", "--device", "cpu"]
+    with subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
+        for value in (5, 6):
+            process.stdin.write(b'{"load": %d}\n' % value)
+            assert json.loads(process.stdout.readline())["value"] == value
+        process.terminate()
+        assert process.wait() == 143
+
+
 def test_other_commands_do_without_pandas_and_matplotlib():
-    program = "import sys, hybrid.cli; sys.exit(bool({'pandas', 'matplotlib'} & set(sys.modules)))"
+    program = "import sys, hybrid.cli; sys.exit(bool({'pandas', 'pyarrow', 'matplotlib'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", program], cwd=ROOT).returncode == 0
 
 

@@ -87,7 +87,8 @@ def test_ops_keep_their_methods():
 @pytest.mark.parametrize("command", API["commands"])
 def test_a_command_keeps_its_arguments_and_flags(command):
     released, now = API["commands"][command], surface.commands()[command]
-    assert not breaks(released, now)
+    # Given twice, the release silently dropped the first. Given once, it does what it did.
+    assert set(breaks(released, now)) <= {"/options/--series/repeats was False, and is True"}
     assert not [
         key for part in now for key, each in now[part].items() if each["required"] and key not in released[part]
     ]

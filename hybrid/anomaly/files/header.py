@@ -1,11 +1,12 @@
 """Finds a table's header among title rows, export details and units."""
 
 import re
+from collections import Counter
 
-from hybrid.anomaly.files.cells import is_data, is_missing, tidy
+from hybrid.anomaly.files.cells import is_data, is_measure, is_missing, tidy
 
 _TIME_NAME = re.compile(
-    r"(?:(?:unix|epoch|utc|local|event)[ _]?)?"
+    r"[_@]?(?:(?:unix|epoch|utc|local|event)[ _]?)?"
     r"(?:time[ _]?stamp|date[ _/]?time|time|date|epoch|unix|ts|ds|datum|zeit|uhrzeit|zeitstempel|fecha|hora|heure)"
     r"(?:[ _]?(?:utc|s|ms|us|ns)| ?[(\[].*[)\]])?",
     re.IGNORECASE,
@@ -20,6 +21,7 @@ def is_time_name(name: str) -> bool:
 def find_header(sample: list[list[str]]) -> tuple[int | None, int]:
     """The header's place among the first rows of a file, if it has one, and that of the first row after it."""
     rows = [[tidy(cell) for cell in row] for row in sample]
+    rows = _without_units(rows)
     typed = _typed_columns(rows[len(rows) // 2 :])
     if not typed:
         return 0, 1
@@ -37,6 +39,15 @@ def find_header(sample: list[list[str]]) -> tuple[int | None, int]:
     if ranked:
         return max(ranked)[-1], max(ranked)[-1] + 1
     return None, next(place for place, row in enumerate(rows) if any(map(is_data, row)))
+
+
+def _without_units(rows: list[list[str]]) -> list[list[str]]:
+    """450 ms is a number in a column of such cells. Above plain numbers, 15m is a name."""
+    votes: Counter[int] = Counter()
+    for row in rows[len(rows) // 2 :]:
+        for column, cell in enumerate(row):
+            votes[column] += 0 if is_missing(cell) else 1 if is_measure(cell) else -1
+    return [["0" if votes[at] > 0 and is_measure(cell) else cell for at, cell in enumerate(row)] for row in rows]
 
 
 def _typed_columns(rows: list[list[str]]) -> list[int]:

@@ -10,47 +10,87 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from hybrid.anomaly.files import migration, overlap
+from hybrid.anomaly.files.arrays import blocks, content, joined, text_array
+from hybrid.anomaly.files.cells import quoted
+from hybrid.anomaly.files.columns import Settled
+from hybrid.anomaly.files.history import History
 from hybrid.anomaly.files.options import Model, Reading
-from hybrid.anomaly.files.sheet import Series, Sheet
+from hybrid.anomaly.files.places import PIPE, file_digest
+from hybrid.anomaly.files.sheet import Sheet, interpret
 from hybrid.anomaly.files.table import Table
-from hybrid.anomaly.files.writing import output_header
+from hybrid.anomaly.files.writing import EarlierOutput, output_header
 
 _NOTES_KEY = "hybrid detect"
-_VERSION = 1
-_TAIL = 24  # rows of a series by which an overlapping file is recognised
-_MARK = 12  # hex digits a row
 _FLAGS = {"preset": "--preset", "value_range": "--range", "probation": "--probation", "seed": "--seed"}
-
-
-@dataclass
-class Progress:
-    """Of one series."""
-
-    values: int = 0  # scored so far, which is what probation counts
-    tail: str = ""  # marks of the last rows
-    newest: float | None = None
+_KEPT_READING = ("time", "series", "ignore", "date_order", "decimal")
 
 
 @dataclass
 class Source:
     reading: dict[str, Any] = field(default_factory=dict)
+    settled: Settled = field(default_factory=Settled)
+    keys: list[str] = field(default_factory=list)  # of JSON lines, in the order of their columns
+    annotations: bool = True  # whether those of InfluxDB are understood
     latest: str = ""  # the file that it was last given rows from
-    series: dict[str, Progress] = field(default_factory=dict)
+    series: dict[str, History] = field(default_factory=dict)
+
+    def interpret(self, table: Table, reading: Reading, time_style: str | None = None) -> Sheet:
+        """What earlier rows settled, such as the order of day and month, holds for later ones."""
+        kept: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in self.reading.items()}
+        kept |= {"series": ()} if kept and kept["series"] is None else {}
+        reading = replace(reading, **{key: value for key, value in kept.items() if getattr(reading, key) is None})
+        sheet = interpret(table, reading, self.settled, time_style)
+        was = self.reading | {"value": self.settled.values}
+        differ = [key for key in ("time", "series") if _folded(was.get(key)) != _folded(getattr(sheet.reading, key))]
+        differ += [] if _folded(was["value"]) <= _folded(sheet.reading.values) else ["value"]
+        if self.reading and differ:
+            flag = "--ignore" if differ == ["value"] and reading.values is None else f"--{differ[0]}"
+            raise table.error(
+                f"the state has --{differ[0]} {was[differ[0]] or 'none'}; leave {flag} out, or give another --state"
+            )
+        return sheet
+
+    def enter(self, sheet: Sheet, probation: int, remember_rows: bool) -> None:
+        """Takes the sheet's new rows as scored, and finds those in probation, which counts values and not rows."""
+        self.reading, self.settled = {key: getattr(sheet.reading, key) for key in _KEPT_READING}, sheet.settled
+        self.keys = sheet.table.header if sheet.table.format == "json" else []
+        for series in sheet.series:
+            series.put_first(~sheet.new[series.rows])
+            history = self.series.setdefault(series.key, History())
+            counts = history.values + np.cumsum(~np.isnan(sheet.values[series.column][series.new_rows]))
+            series.learning = int(np.searchsorted(counts, probation, side="right"))
+            if len(counts):
+                history.values = int(counts[-1])
+                history.add(sheet, series, remember_rows)
+
+    def to_notes(self, series: int) -> dict[str, Any]:
+        histories = {key: history.to_notes(series) for key, history in self.series.items()}
+        return vars(self) | {"settled": asdict(self.settled), "series": histories}
+
+    @classmethod
+    def from_notes(cls, settled: dict[str, Any], series: dict[str, Any], **notes: Any) -> Self:
+        histories = {key: History.from_notes(**history) for key, history in series.items()}
+        return cls(settled=Settled(**settled), series=histories, **notes)
 
 
 @dataclass
 class Input:
     source: str
-    rows: int
-    digest: str
-    unfinished: bool
+    rows: int = 0
+    digest: str = ""
+    unfinished: bool = False
+    width: int | None = None  # of JSON lines, whose rows widen with each new key
 
 
 @dataclass
 class Output:
     digest: str
     layout: str
+    values: list[str] | None = None  # the columns that it has scores for. None: those of its source.
 
 
 @dataclass
@@ -67,17 +107,16 @@ class Ledger:
         kept = notes.get(_NOTES_KEY)
         if not isinstance(kept, dict):
             raise ValueError(f"{state} was not written by hybrid detect; give another --state")
-        if kept.get("version") != _VERSION:
-            raise ValueError(f"{state} has version {kept.get('version')}, not {_VERSION}; update the package")
+        if kept.get("version") not in (1, migration.VERSION):
+            raise ValueError(f"{state} has version {kept.get('version')}, not {migration.VERSION}; update the package")
         try:
+            kept = migration.from_version_1(kept) if kept["version"] == 1 else kept
             bounds = kept["model"]["value_range"]
             ledger = cls(state.parent, Model(**{**kept["model"], "value_range": bounds and tuple(bounds)}), True)
-            for name, source in kept["sources"].items():
-                series = {key: Progress(**progress) for key, progress in source["series"].items()}
-                ledger.sources[name] = Source(source["reading"], source["latest"], series)
+            ledger.sources = {name: Source.from_notes(**entry) for name, entry in kept["sources"].items()}
             ledger.inputs = {name: Input(**entry) for name, entry in kept["inputs"].items()}
             ledger.outputs = {name: Output(**entry) for name, entry in kept["outputs"].items()}
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError) as error:
             raise ValueError(f"{state} is damaged ({error!r}); give another --state") from None
         for name, flag in _FLAGS.items():
             if getattr(model, name) not in (None, was := getattr(ledger.model, name)):
@@ -86,142 +125,103 @@ class Ledger:
         return ledger
 
     def to_notes(self) -> dict[str, Any]:
-        kept = {name: value for name, value in asdict(self).items() if name not in ("folder", "resumed")}
-        return {_NOTES_KEY: {"version": _VERSION, **kept}}
+        series = sum(len(source.series) for source in self.sources.values())
+        kept = {
+            "version": migration.VERSION,
+            "model": asdict(self.model),
+            "sources": {name: source.to_notes(series) for name, source in self.sources.items()},
+            "inputs": {name: asdict(entry) for name, entry in self.inputs.items()},
+            "outputs": {name: asdict(entry) for name, entry in self.outputs.items()},
+        }
+        return {_NOTES_KEY: kept}
 
     def _name(self, path: Path) -> str:
+        if path == PIPE:
+            return str(PIPE)
         return Path(os.path.relpath(os.path.realpath(path), os.path.realpath(self.folder))).as_posix()
 
-    def source_of(self, table: Table, alone: bool) -> str:
+    def source_of(self, path: Path, alone: bool) -> tuple[str, Source]:
         """A file that is named `alone` continues the state's only source. Any other new file starts its own."""
-        name = self._name(table.path)
+        name = self._name(path)
         if name in self.inputs:
-            return self.inputs[name].source
-        if alone and len(self.sources) == 1:
-            name, source = next(iter(self.sources.items()))
+            name = self.inputs[name].source
+        elif alone and len(self.sources) == 1:
+            name = next(iter(self.sources))
+        return name, self.sources.get(name) or Source()
+
+    def introduce(self, name: str, source: Source, sheet: Sheet) -> None:
+        """Notes what is new to the state in `sheet`, before that is entered."""
+        table, file = sheet.table, self._name(sheet.table.path)
+        if file not in self.inputs and source.latest:
             table.note(f"taken to continue {source.latest}; for another series, give another --state")
-            return name
-        if self.resumed:
+        elif self.resumed and name not in self.sources:
             table.note("new to the state, so its series start afresh")
-        self.sources[name] = Source()
-        return name
-
-    def reading_for(self, source: str, reading: Reading) -> Reading:
-        """What earlier rows settled, such as the order of day and month, holds for later ones."""
-        kept = self.sources[source].reading
-        settled: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in kept.items()}
-        return replace(reading, **{key: value for key, value in settled.items() if getattr(reading, key) is None})
-
-    def skip_scored(self, name: str, sheet: Sheet) -> None:
-        """Marks the rows of earlier runs in `sheet`, and enters the others as scored."""
-        table, source, file = sheet.table, self.sources[name], self._name(sheet.table.path)
-        self._keep_reading(source, sheet)
-        # The same file grown, or a grown copy of the latest one, starts with exactly the rows that were read.
-        known = (known for known in dict.fromkeys([source.latest, file]) if known in self.inputs)
-        start = next((n for n in known if _digest(table.rows[: self.inputs[n].rows]) == self.inputs[n].digest), None)
-        done = self.inputs[start].rows if start else 0
-        sheet.new[:done] = False
-        for series in sheet.series:
-            if source.latest and series.key not in source.series:
+        for series in sheet.series if self.resumed and source.latest else ():
+            if series.key not in source.series:
                 table.note(f"the series {series.title!r} is new to the state, and starts afresh")
-            progress = source.series.setdefault(series.key, Progress())
-            series.first_new = int(np.searchsorted(series.rows, done))
-            if start != source.latest and progress.tail and len(series.new_rows):
-                series.first_new += _overlap(sheet, series, progress, rewritten=file in self.inputs)
-            sheet.new[series.rows[: series.first_new]] = False
-            _advance(progress, sheet, series)
+        self.sources[name] = source
+        self.inputs.setdefault(file, Input(name))
+
+    def skip_scored(self, name: str, source: Source, sheet: Sheet) -> None:
+        """Marks the rows of earlier runs in a file's `sheet`."""
+        table, file = sheet.table, self._name(sheet.table.path)
+        # The same file grown, or a grown copy of the latest one, starts with exactly the rows that were read.
+        known = {known: self.inputs[known] for known in (source.latest, file) if known in self.inputs}
+        start = next((n for n, was in known.items() if _rows_digest(table, was.rows, was.width) == was.digest), None)
+        self.introduce(name, source, sheet)
+        sheet.new[: known[start].rows if start else 0] = False
+        if start != source.latest:
+            overlap.mark_overlap(sheet, source.series, rewritten=file in known)
+        elif len(late := overlap.late_rows(sheet, source.series)):
+            table.note(f"rows are older than those of an earlier run, and are scored after them: {table.spans(late)}")
         if skipped := int((~sheet.new).sum()):
             table.note(f"{skipped:,} of its {len(sheet.new):,} rows were scored in an earlier run")
+        for column in (name for name in sheet.values if name.casefold() not in _folded(source.settled.values)):
+            if len(rows := np.flatnonzero(~sheet.new & ~np.isnan(sheet.values[column]))):
+                table.note(
+                    f"column {quoted(column)} is not scored in rows that an earlier run wrote: {table.spans(rows)}"
+                )
         if sheet.new.any() or start == source.latest:
             if source.latest not in ("", file) and self.inputs[source.latest].unfinished and not skipped:
                 table.note(f"the unfinished last line of {source.latest} was never scored")
             source.latest = file
-        self.inputs[file] = Input(name, len(table.rows), _digest(table.rows), table.unfinished)
+        width = len(table.header) if table.format == "json" else None
+        self.inputs[file] = Input(name, len(table), _rows_digest(table, len(table), width), table.unfinished, width)
 
-    def _keep_reading(self, source: Source, sheet: Sheet) -> None:
-        found = {key: getattr(sheet.reading, key) for key in ("time", "values", "series", "date_order", "decimal")}
-        for key, flag in (("time", "--time"), ("values", "--value"), ("series", "--series")):
-            if source.reading and _folded(source.reading[key]) != _folded(found[key]):
-                was = source.reading[key] or "none"
-                raise sheet.table.error(f"the state has {flag} {was}; leave {flag} out, or give another --state")
-        source.reading = found
-
-    def earlier_output(self, sheet: Sheet, output: Path) -> Path | None:
-        """`output`, if it holds rows that the new ones must follow."""
+    def earlier_output(self, source: Source, sheet: Sheet, output: Path) -> EarlierOutput | None:
+        """`output`, if it holds rows that the new ones must follow. `source` has not entered the sheet yet."""
         if not self.resumed or not output.exists():
             return None
         entry = self.outputs.get(self._name(output))
-        if entry is None or entry.digest != _file_digest(output):
+        if entry is None or entry.digest != file_digest(output):
             raise ValueError(f"{output} is not as this state left it; move it away, or give another --output")
-        if entry.layout != _layout(sheet):
-            raise sheet.table.error(f"its columns or delimiter differ from those in {output}; give another --output")
-        return output
+        table, values = sheet.table, entry.values or source.settled.values
+        # Since then, JSON lines may have gained keys, and any table columns with values.
+        header = source.keys if source.keys and table.format == "json" else table.header
+        if entry.layout != _layout(table, header, values) or not set(values) <= set(sheet.values):
+            raise table.error(f"its columns or delimiter differ from those in {output}; give another --output")
+        return EarlierOutput(output, len(header), values)
 
     def record_output(self, sheet: Sheet, output: Path, draft: Path) -> None:
-        self.outputs[self._name(output)] = Output(_file_digest(draft), _layout(sheet))
+        layout = _layout(sheet.table, sheet.table.header, values := list(sheet.values))
+        self.outputs[self._name(output)] = Output(file_digest(draft), layout, values)
 
 
-def _folded(names: Any) -> Any:
-    return names.casefold() if isinstance(names, str) else sorted(name.casefold() for name in names or ())
+def _folded(names: Any) -> set[str]:
+    return {name.casefold() for name in ([names] if isinstance(names, str) else names or ())}
 
 
-def _digest(rows: list[list[str]]) -> str:
-    digest = hashlib.sha256()
-    for row in rows:
-        digest.update("\x1f".join(row).encode() + b"\x1e")
+def _as_bytes(cells: pa.Array, width: int) -> bytes:
+    return content(pc.binary_join_element_wise(joined(cells, width, "\x1f"), "\x1e", ""))
+
+
+def _rows_digest(table: Table, rows: int, width: int | None) -> str:
+    digest, columns = hashlib.sha256(), np.arange(len(table.header))[:width]
+    for part in blocks(min(rows, len(table)), len(columns)):
+        digest.update(_as_bytes(table.take(np.arange(part.start, part.stop)[:, None], columns), len(columns)))
     return digest.hexdigest()
 
 
-def _file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _layout(sheet: Sheet) -> str:
-    return _digest([output_header(sheet), [sheet.table.delimiter]])
-
-
-def _marks(sheet: Sheet, series: Series, rows: np.ndarray) -> str:
-    """A mark for each row, from its time and value however they are spelled. Spaces keep matches aligned."""
-    times = np.where(np.isnan(sheet.times.order[rows]), sheet.times.wall_clock[rows], sheet.times.order[rows])
-    pairs = zip(times.tolist(), sheet.values[series.column][rows].tolist(), strict=True)
-    return "".join(hashlib.sha256(repr(pair).encode()).hexdigest()[:_MARK] + " " for pair in pairs)
-
-
-def _advance(progress: Progress, sheet: Sheet, series: Series) -> None:
-    rows = series.new_rows
-    progress.tail = (progress.tail + _marks(sheet, series, rows[-_TAIL:]))[-_TAIL * (_MARK + 1) :]
-    times = sheet.times.order[rows]
-    if len(times := times[~np.isnan(times)]):
-        progress.newest = float(times.max() if progress.newest is None else max(times.max(), progress.newest))
-
-
-def _overlap(sheet: Sheet, series: Series, progress: Progress, rewritten: bool) -> int:
-    """How many of the series' remaining rows repeat the end of what was scored."""
-    table, rows, tail, width = sheet.table, series.new_rows, progress.tail, _MARK + 1
-    marks, times = _marks(sheet, series, rows), sheet.times.order[rows]
-    found = marks.find(tail)
-    if progress.newest is None:
-        if found >= 0 and len(tail) == _TAIL * width and found == marks.rfind(tail):
-            return found // width + _TAIL
-        if found >= 0 or rewritten:
-            raise table.error(
-                "without dates, the rows already scored cannot be told from the new ones; "
-                "put only new rows in a file of another name, or give another --state"
-            )
-        if series is sheet.series[0]:
-            table.note("it has no dates to show an overlap, so all of its rows are taken as new")
-        return 0
-    if found >= 0:
-        return (found + len(tail)) // width
-    for size in range(len(tail) - width, 0, -width):
-        if marks.startswith(tail[-size:]):
-            return size // width
-    if len(old := rows[times < progress.newest]):
-        raise table.error(
-            f"line {table.lines[old[0]]} is earlier than the last row scored for {series.title!r}, but the file does "
-            "not repeat the last rows scored; remove its old rows, or give another --state"
-        )
-    if len(same := rows[times == progress.newest]):
-        table.note(f"line {table.lines[same[0]]} repeats the last time scored with another value, and is scored as new")
-    return 0
+def _layout(table: Table, header: list[str], values: list[str]) -> str:
+    rows = [output_header(header, values), [table.delimiter]]
+    return hashlib.sha256(b"".join(_as_bytes(text_array(row), len(row)) for row in rows)).hexdigest()

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 class Reading:
     time: tuple[str, ...] | None = None  # one column, a date and a time of day, or () for none
     values: tuple[str, ...] | None = None
-    series: str | None = None
+    series: str | tuple[str, ...] | None = None  # the column, or columns, that tell series apart; () for none
     date_order: str | None = None
     time_format: str | None = None
     decimal: str | None = None
     delimiter: str | None = None
     header_line: int | None = None  # 0: there is no header
     encoding: str | None = None
+    ignore: tuple[str, ...] | None = None  # columns that are neither the time nor values
 
     def __post_init__(self) -> None:
         if self.date_order not in (None, "dmy", "mdy", "ymd"):
@@ -32,6 +33,10 @@ class Reading:
             "".encode(codecs.lookup(self.encoding or "utf-8").name)
         except LookupError:
             raise ValueError(f"unknown --encoding {self.encoding!r}; try utf-8, cp1252 or shift_jis") from None
+
+    @property
+    def series_columns(self) -> tuple[str, ...] | None:
+        return (self.series,) if isinstance(self.series, str) else self.series
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from hybrid.anomaly.files.cells import printable
-from hybrid.anomaly.files.events import LEAST_SCORE, Event
+from hybrid.anomaly.files.events import Event
 from hybrid.anomaly.files.sheet import Series, Sheet
 
 MOST_PANELS = 6
@@ -34,14 +34,14 @@ _UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}  # so that e
 _BLUE, _RED = "#2a6496", "#c81e1e"
 
 
-def draw(panels: list[tuple[Sheet, Series]], top: list[Event], path: Path) -> None:
+def draw(panels: list[tuple[Sheet, Series]], top: list[Event], threshold: float, path: Path) -> None:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         engine = ConstrainedLayoutEngine()
         figure = Figure(figsize=(15, 7.5 if len(panels) == 1 else 6 * len(panels)), dpi=110, layout=engine)
         for part, (sheet, series) in zip(figure.subfigures(len(panels), squeeze=False).flat, panels, strict=True):
             events = [(rank, event) for rank, event in enumerate(top, 1) if event.series is series]
-            _draw_series(part, sheet, series, events)
+            _draw_series(part, sheet, series, events, threshold)
         engine.execute(figure)
         _freeze(figure)
         figure.savefig(path, dpi="figure", metadata=_UNDATED.get(path.suffix.lower()))
@@ -68,10 +68,10 @@ def _positions(sheet: Sheet, series: Series) -> tuple[np.ndarray, str]:
         filled = np.interp(np.arange(len(seconds)), known, seconds[known])
         if not np.isnan(sheet.times.order[series.rows]).all():
             return (filled * 1e3).astype(np.int64).astype("datetime64[ms]"), ""
-    return np.array([sheet.table.lines[row] for row in series.rows.tolist()]), "line of the file"
+    return sheet.table.lines[series.rows], "line of the file"
 
 
-def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int, Event]]) -> None:
+def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int, Event]], threshold: float) -> None:
     close_ups = events[:_CLOSE_UPS] if len(series.rows) > 4 * _CONTEXT_ROWS else []
     heights = [5, 2, 2.5] if close_ups else [5, 2]
     grid = part.add_gridspec(len(heights), max(1, len(close_ups)), height_ratios=heights)
@@ -89,7 +89,7 @@ def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int
     for axes in (above, below):
         axes.set_xmargin(0.01)
     below.plot(x, scores, color="0.2", linewidth=0.7)
-    below.axhline(LEAST_SCORE, color="0.5", linewidth=0.6, linestyle=":")
+    below.axhline(threshold, color="0.5", linewidth=0.6, linestyle=":")
     below.set(ylim=(0, 1.08), ylabel="anomaly score", xlabel=axis_name)
 
     learned = series.first_new + series.learning
@@ -107,15 +107,15 @@ def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int
         )
 
     for place, (rank, event) in enumerate(events):
-        first, peak, last = np.searchsorted(series.rows, [event.first, event.peak, event.last])
+        first, peak, last = _places(event)
         for axes in (above, below):
             axes.axvspan(x[first], x[last], color=_RED, alpha=0.18, zorder=1)
         below.plot(x[peak], event.score, "o", color=_RED, markersize=4)
         label = f"{rank}:  {_when(event)}, score {event.score:.2f}" if place < _MOST_LABELS else None
         above.plot(x[peak], values[peak], "o", color=_RED, markersize=5, label=label)
     # Neighbours take turns in height, so that their numbers stay readable.
-    for turn, (rank, event) in enumerate(sorted(events[:_MOST_LABELS], key=lambda pair: pair[1].peak)):
-        where = (x[np.searchsorted(series.rows, event.peak)], 0.99 - 0.055 * (turn % 3))
+    for turn, (rank, event) in enumerate(sorted(events[:_MOST_LABELS], key=lambda pair: _places(pair[1]))):
+        where = (x[_places(event)[1]], 0.99 - 0.055 * (turn % 3))
         box = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": _RED, "linewidth": 0.6}
         above.annotate(str(rank), where, xycoords=("data", "axes fraction"), ha="center", va="top", c=_RED, bbox=box)
     for place, (rank, event) in enumerate(close_ups):
@@ -124,12 +124,17 @@ def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int
         part.legend(loc="outside right upper", frameon=False)
 
 
+def _places(event: Event) -> list[int]:
+    """Of its first row, its peak and its last row, among the series' rows."""
+    return [int(np.argmax(event.series.rows == row)) for row in (event.first, event.peak, event.last)]
+
+
 def _when(event: Event) -> str:
-    return printable(event.time(event.peak) or f"line {event.sheet.table.lines[event.peak]}")[:32]
+    return printable(event.sheet.time_text(event.peak) or event.sheet.table.place(event.peak))[:32]
 
 
 def _draw_close_up(axes: Any, x: np.ndarray, values: np.ndarray, rank: int, event: Event) -> None:
-    first, peak, last = np.searchsorted(event.series.rows, [event.first, event.peak, event.last])
+    first, peak, last = _places(event)
     near = slice(max(0, first - _CONTEXT_ROWS), last + _CONTEXT_ROWS)
     axes.plot(x[near], values[near], color=_BLUE, linewidth=1)
     axes.axvspan(x[first], x[last], color=_RED, alpha=0.18)

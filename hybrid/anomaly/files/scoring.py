@@ -5,11 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.anomaly.detector import AnomalyDetector
-from hybrid.anomaly.files.sharding import ShardedDetector
+from hybrid.anomaly.files.detectors import Detector
 from hybrid.anomaly.files.sheet import Series, Sheet
 
-Detector = AnomalyDetector | ShardedDetector
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
 # Cells in one call, padding included, and the most rows of one series: about a second's work at most.
@@ -17,8 +15,16 @@ _CPU_CHUNK = (1 << 10, 1 << 10)
 _GPU_CHUNK = (1 << 22, 1 << 15)
 
 
+def named_series(source: str, sheet: Sheet) -> dict[str, tuple[Sheet, Series]]:
+    """By the names that they have in the detector."""
+    return {f"{source} {series.key}": (sheet, series) for series in sheet.series}
+
+
 def score(detector: Detector, named: dict[str, tuple[Sheet, Series]], keep_models: bool, track: Track) -> None:
     """Fills the sheets' scores. Unless `keep_models`, series that have ended leave the detector."""
+    for sheet, series in named.values():
+        if series.column not in sheet.scores:
+            sheet.raw[series.column], sheet.scores[series.column] = np.full((2, len(sheet.new)), np.nan, np.float32)
     lengths = {name: len(series.new_rows) for name, (_, series) in named.items()}
     for start, stop in track(_chunks(detector, list(lengths.values()), keep_models), "scoring"):
         names = detector.names

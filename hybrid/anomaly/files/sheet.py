@@ -1,37 +1,43 @@
-"""A table with its meaning: which columns are the time, the values and the series' names."""
+"""A table with its meaning: the times and values of each series."""
 
 import re
 import unicodedata
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow.compute as pc
 
-from hybrid.anomaly.files import cells
-from hybrid.anomaly.files.cells import is_missing, quoted, tidy
-from hybrid.anomaly.files.header import is_time_name
-from hybrid.anomaly.files.numbers import find_decimal, parse_numbers, reads_as_number
+from hybrid.anomaly.files import cells, influx
+from hybrid.anomaly.files.arrays import as_numpy, blocks, distinct, matches, text_array
+from hybrid.anomaly.files.cells import are_missing, quoted, tidy
+from hybrid.anomaly.files.columns import Columns, NoNumbers, Settled, find_columns
+from hybrid.anomaly.files.limits import MOST_SERIES
+from hybrid.anomaly.files.numbers import Kind
 from hybrid.anomaly.files.options import Reading
-from hybrid.anomaly.files.table import Table
-from hybrid.anomaly.files.times import Times, parse_times
+from hybrid.anomaly.files.ordering import in_time_order
+from hybrid.anomaly.files.table import LISTED, Table
+from hybrid.anomaly.files.times import Times, parse_times, unknown
 
-MOST_SERIES = 16_384
-_SUMMARY = re.compile(r"(?:grand |sub)?totals?:?|(?:sum|summe|gesamt|average|mean):?", re.IGNORECASE)
-_LISTED = 5  # cells that a note names
+_SUMMARY = r"(?i)^\s*(?:(?:grand |sub)?totals?|sum|summe|gesamt|average|mean):?\s*$"
 
 
 @dataclass
 class Series:
-    label: str | None  # from the --series column
+    labels: tuple[str, ...]  # from the --series columns
     column: str
-    rows: np.ndarray  # its rows of the table
+    in_order: np.ndarray  # its rows of the table, by time
+    rows: np.ndarray  # the same in the order of scoring, which differs if old ones came late
     first_new: int = 0  # those before were scored in an earlier run
     learning: int = 0  # how many of its new rows fell in probation
 
     @property
+    def label(self) -> str | None:
+        return ", ".join(self.labels) if self.labels else None
+
+    @property
     def key(self) -> str:
         """The same in any file that continues it."""
-        return repr((self.label, self.column.casefold()))
+        return repr((self.labels if len(self.labels) > 1 else self.label, self.column.casefold()))
 
     @property
     def title(self) -> str:
@@ -41,6 +47,11 @@ class Series:
     def new_rows(self) -> np.ndarray:
         return self.rows[self.first_new :]
 
+    def put_first(self, scored: np.ndarray) -> None:
+        self.first_new = int(scored.sum())
+        if not scored[: self.first_new].all():
+            self.rows = np.concatenate([self.rows[scored], self.rows[~scored]])
+
 
 @dataclass
 class Sheet:
@@ -48,172 +59,133 @@ class Sheet:
 
     table: Table
     reading: Reading  # with what was found out
-    time_texts: list[str] | None
+    settled: Settled
+    time_columns: list[int]
+    empty_columns: list[str]
     times: Times
-    values: dict[str, np.ndarray]  # by column, as are the scores
-    raw: dict[str, np.ndarray]
-    scores: dict[str, np.ndarray]
+    values: dict[str, np.ndarray]  # by column, as are the results
     series: list[Series]
     new: np.ndarray  # whether the row is still to be written
+    raw: dict[str, np.ndarray] = field(default_factory=dict)
+    scores: dict[str, np.ndarray] = field(default_factory=dict)
+
+    def time_texts(self, rows: np.ndarray) -> list[str | None]:
+        columns = [self.table.take(rows, column).tolist() for column in self.time_columns]
+        return [" ".join(map(tidy, parts)).strip() for parts in zip(*columns, strict=True)] or [None] * len(rows)
+
+    def time_text(self, row: int) -> str | None:
+        return self.time_texts(np.array([row]))[0]
 
 
-def interpret(table: Table, reading: Reading) -> Sheet:
-    if not table.rows:
-        raise table.error("there are no rows below the header; it needs a column of numbers")
-    names = _names(table)
-    columns = {name: table.column(index) for index, name in enumerate(names)}
-    label = None if reading.series is None else _find(table, names, reading.series)
-    told = list(dict.fromkeys(_find(table, names, name) for name in reading.values or ()))
-    if reading.time is None:
-        time = _find_time(table, {name: columns[name] for name in names if name != label and name not in told})
-    else:
-        time = [_find(table, names, name) for name in reading.time]
-    if twice := [name for name, count in Counter([label, *time, *told]).items() if count > 1]:
-        raise table.error(f"column {twice[0]!r} can be only one of --time, --value and --series")
-    chosen = told or _find_values(table, {name: columns[name] for name in names if name != label and name not in time})
-    decimal = reading.decimal or find_decimal(table, [columns[name] for name in chosen])
-    values = {name: parse_numbers(columns[name], decimal or "point") for name in chosen}
+def interpret(table: Table, reading: Reading, earlier: Settled | None = None, time_style: str | None = None) -> Sheet:
+    """`earlier` and `time_style` are from the rows that these continue."""
+    if not len(table) or not table.header:
+        raise NoNumbers(f"{table.path}: there are no rows below the header; it needs a column of numbers")
+    columns = find_columns(table, reading, earlier or Settled())
+    # Numbers that were stored as numbers have a point, whatever the other files of the run have.
+    typed = table.format != "csv" and reading.decimal == "comma"
+    decimal = (None if typed else reading.decimal) or columns.numbers.find_decimal(columns.values)
+    values = {name: columns.numbers.finish(name, decimal or "point") for name in columns.values}
 
-    texts = [" ".join(parts).strip() for parts in zip(*(columns[name] for name in time), strict=True)] if time else None
-    times = Times(np.full(len(table.rows), np.nan), np.full(len(table.rows), np.nan))
-    if texts:
-        times = parse_times(table, texts, reading.date_order, reading.time_format)
+    time_columns = [columns.places[name] for name in columns.time]
+    times = Times(unknown(len(table)), unknown(len(table)))
+    if time_columns:
+        texts = pc.utf8_trim_whitespace(pc.binary_join_element_wise(*map(table.column, time_columns), " "))
+        times = parse_times(table, texts, reading.date_order, reading.time_format, time_style)
     dated = ~np.isnan(times.wall_clock) | ~np.isnan(times.order)
-    data = _data_rows(table, dated, label is not None and not texts)
-    if texts:
-        _report_times(table, texts, dated, data)
-    for name in chosen:
-        _report_values(table, name, columns[name], np.isnan(values[name]) & data)
-    groups = _groups(table, label, np.flatnonzero(data), names, len(chosen))
-    _report_order(table, times.order, list(groups.values()))
+    data = _data_rows(table, dated, bool(columns.labels) and not time_columns, bool(time_columns))
+    if time_columns and len(unread := np.flatnonzero(data & ~dated)):
+        listed = table.listing(unread, texts.take(unread[:LISTED]).tolist())
+        if 2 * (~are_missing(texts.take(unread))).sum() > data.sum() and not table.continues:
+            raise table.error(f"cannot read the times {listed}; give --time-format, --date-order, --time or --no-time")
+        table.note(f"rows without a readable time are scored without one: {listed}")
+    for name in columns.values:
+        _report_values(table, columns, name, data)
+    groups = _groups(table, columns, np.flatnonzero(data).astype(np.int32))
+    if time_columns:
+        groups = dict(zip(groups, in_time_order(table, times, list(groups.values())), strict=True))
     found = replace(
-        reading, time=tuple(time), values=tuple(chosen), series=label, decimal=decimal, date_order=times.date_order
+        reading,
+        time=tuple(columns.time),
+        values=tuple(columns.values),
+        series=tuple(columns.labels) if len(columns.labels) > 1 else next(iter(columns.labels), None),
+        decimal=decimal,
+        date_order=times.date_order,
     )
-    raw, scores = ({name: np.full(len(data), np.nan) for name in chosen} for _ in range(2))
-    series = [Series(group, name, rows) for group, rows in groups.items() for name in chosen]
-    return Sheet(table, found, texts, times, values, raw, scores, series, np.ones(len(data), bool))
+    series = [Series(labels, name, rows, rows) for labels, rows in groups.items() for name in columns.values]
+    new = np.ones(len(table), bool)
+    return Sheet(table, found, columns.settled, time_columns, columns.empty, times, values, series, new)
 
 
-def _names(table: Table) -> list[str]:
-    """Distinct, also where the header has blanks or repeats."""
-    names = [unicodedata.normalize("NFC", cell).strip() or f"column{n + 1}" for n, cell in enumerate(table.header)]
-    while (counts := Counter(name.casefold() for name in names)).most_common(1)[0][1] > 1:
-        names = [f"{name}_{n + 1}" if counts[name.casefold()] > 1 else name for n, name in enumerate(names)]
-    return names
-
-
-def _find(table: Table, names: list[str], wanted: str) -> str:
-    if wanted in names:
-        return wanted
-    for name in names:
-        if tidy(name).casefold() == tidy(wanted).casefold():
-            return name
-    raise table.error(f"there is no column {wanted!r}; choose from {', '.join(map(quoted, names[:20]))}")
-
-
-def _sample(texts: list[str]) -> list[str]:
-    present = [text for text in texts if not is_missing(text)]
-    return present[:: len(present) // 500 + 1]
-
-
-def _find_time(table: Table, columns: dict[str, list[str]]) -> list[str]:
-    samples = {name: _sample(texts) for name, texts in columns.items()}
-    by_name = sorted((name for name in samples if samples[name]), key=lambda name: not is_time_name(name))
-    dates, clocks = (
-        [name for name in by_name if 2 * sum(map(test, samples[name])) > len(samples[name])]
-        for test in (cells.is_date, cells.is_clock)
-    )
-    named = [name for name in by_name if is_time_name(name)]
-    if dates and clocks and not any(":" in text for text in samples[dates[0]]):
-        return [dates[0], clocks[0]]
-    candidates = dates or named or clocks
-    if len(candidates) > 1:
-        table.note(f"took {quoted(candidates[0])} as the time, not {quoted(candidates[1])}; --time chooses")
-    if not candidates:
-        table.note("found no time column, so rows are taken as evenly spaced; if it has one, give --time")
-    return candidates[:1]
-
-
-def _find_values(table: Table, columns: dict[str, list[str]]) -> list[str]:
-    chosen = []
-    for name, texts in columns.items():
-        sample = _sample(texts)
-        numbers = sum(map(reads_as_number, sample))
-        if name == "column1" and not table.header[0].strip() and all(map(str.isdigit, texts)):
-            table.note("the unnamed first column looks like row numbers, and is not scored; --value column1 scores it")
-        elif numbers and 2 * numbers >= len(sample):
-            chosen.append(name)
-        elif numbers:
-            table.note(f"column {quoted(name)} is mostly not numbers, and is not scored; --value scores it")
-    if not chosen:
-        first = quoted(table.delimiter.join(table.rows[0]))
-        raise table.error(
-            f"found no column of numbers to score (line {table.lines[0]} is {first}); "
-            "give --value, --delimiter or --header-line"
-        )
-    return chosen
-
-
-def _data_rows(table: Table, dated: np.ndarray, words_are_labels: bool) -> np.ndarray:
+def _data_rows(table: Table, dated: np.ndarray, words_are_labels: bool, timed: bool) -> np.ndarray:
     """False for units, totals, comments and repeats of the header."""
-    data = np.ones(len(dated), bool)
-    for index in np.flatnonzero(~dated).tolist():
-        row = table.rows[index]
-        summary = not words_are_labels and any(_SUMMARY.fullmatch(cell.strip()) for cell in row[:2] + row[-1:])
-        units = index == 0 and dated.any() and not any(cells.is_data(tidy(cell)) for cell in row)
-        data[index] = not (units or summary or row[0].startswith("# ") or row == table.header)
+    data, undated, width = np.ones(len(table), bool), np.flatnonzero(~dated), len(table.header)
+    for part in blocks(len(undated)):
+        rows = undated[part]
+        other = matches(table.take(rows, 0), "^# ")
+        for column in set() if words_are_labels else {0, min(1, width - 1), width - 1}:
+            other |= matches(table.take(rows, column), _SUMMARY)
+        data[rows[other]] = False
+        for column, name in enumerate(table.header):
+            if not len(rows := rows[as_numpy(pc.equal(table.take(rows, column), name))]):
+                break
+        data[rows] = False
+    if influx.is_export(table.header):
+        _mark_annotations(table, undated, data)
+    if timed and not dated[0] and dated.any() and not table.continues:
+        data[0] &= any(cells.is_data(tidy(cell)) or cells.is_measure(tidy(cell)) for cell in table.row(0))
     if len(others := np.flatnonzero(~data)):
-        listed = _listing(table, others, [table.delimiter.join(table.rows[row]) for row in others[:_LISTED]])
-        table.note(f"units, totals, comments and repeated headers are kept but not scored: {listed}")
+        table.note(f"units, totals, comments and repeated headers are kept but not scored: {table.row_listing(others)}")
     return data
 
 
-def _listing(table: Table, rows: np.ndarray | list[int], texts: list[str]) -> str:
-    listed = ", ".join(f"{quoted(text)} on line {table.lines[row]}" for row, text in zip(rows, texts, strict=False))
-    return listed + (f" and {len(rows) - len(texts):,} more" if len(rows) > len(texts) else "")
+def _mark_annotations(table: Table, undated: np.ndarray, data: np.ndarray) -> None:
+    """InfluxDB repeats them, and the header, wherever the type of the values or the set of tags changes."""
+    data[undated[as_numpy(pc.is_in(table.take(undated, 0), text_array(influx.ANNOTATIONS)))]] = False
+    rest = undated[data[undated]]
+    if len(headers := rest[as_numpy(pc.equal(table.take(rest, table.header.index("table")), "table"))]):
+        raise table.error(f"{table.place(headers[0])} starts a table with other columns; export each by itself")
 
 
-def _report_times(table: Table, texts: list[str], dated: np.ndarray, data: np.ndarray) -> None:
-    if len(unread := np.flatnonzero(data & ~dated)):
-        listed = _listing(table, unread, [texts[row] for row in unread[:_LISTED]])
-        if 2 * sum(not is_missing(texts[row]) for row in unread) > data.sum():
-            raise table.error(f"cannot read the times {listed}; give --time-format, --date-order, --time or --no-time")
-        table.note(f"rows without a readable time are scored without one: {listed}")
-
-
-def _report_values(table: Table, name: str, texts: list[str], absent: np.ndarray) -> None:
-    rows = np.flatnonzero(absent).tolist()
-    if strays := [row for row in rows if not is_missing(texts[row])]:
-        listed = _listing(table, strays, [texts[row] for row in strays[:_LISTED]])
-        if len(rows) == len(texts):
+def _report_values(table: Table, columns: Columns, name: str, data: np.ndarray) -> None:
+    kinds = columns.numbers.kinds[name]
+    if len(strays := np.flatnonzero((kinds == Kind.WORD) & data)):
+        listed = table.listing(strays, columns.numbers.texts(name, strays[:LISTED]))
+        if (kinds <= Kind.WORD).all() and data.all() and not table.piped:
             raise table.error(f"column {quoted(name)} has no numbers: {listed}; correct --value or --decimal")
-        table.note(f"column {quoted(name)} has cells that are not finite numbers, and get no score: {listed}")
-    if gaps := [row for row in rows if is_missing(texts[row])]:
-        table.note(
-            f"column {quoted(name)} has no value, and so no score, in {len(gaps):,} of its rows, "
-            f"first on line {table.lines[gaps[0]]}"
-        )
+        table.note(f"column {quoted(name)} has cells that are not finite numbers, and count as missing: {listed}")
+    if len(gaps := np.flatnonzero((kinds == Kind.MISSING) & data)):
+        # A pipe would otherwise get a note for each row of an outage.
+        where = "some rows" if table.piped else f"{len(gaps):,} of its rows, first on {table.place(gaps[0])}"
+        table.note(f"column {quoted(name)} has no value in {where}")
 
 
-def _groups(
-    table: Table, label: str | None, rows: np.ndarray, names: list[str], columns: int
-) -> dict[str | None, np.ndarray]:
-    if label is None:
-        return {None: rows}
-    index, groups = names.index(label), dict[str | None, list[int]]()
-    for row in rows.tolist():
-        groups.setdefault(" ".join(unicodedata.normalize("NFC", table.rows[row][index]).split()), []).append(row)
-    if len(groups) * columns > MOST_SERIES:
+def _groups(table: Table, columns: Columns, rows: np.ndarray) -> dict[tuple[str, ...], np.ndarray]:
+    """The rows for each combination of labels, in the order of first use."""
+    if not columns.labels or not len(rows):
+        return {} if columns.labels else {(): rows}
+    labels: list[tuple[str, ...]] = [()]
+    group = np.zeros(len(rows), np.int64)
+    for name in columns.labels:
+        written, at = distinct(table.take(rows, columns.places[name]))
+        _check_count(table, columns, len(written) // 16)  # before Python looks at each; a few may be spelled twice
+        tidied, same = distinct(text_array(re.sub(r"\s+", " ", _composed(text)) for text in written.tolist()))
+        pairs, group = distinct(pc.add(group * len(tidied), same[at]))
+        _check_count(table, columns, len(pairs))
+        names = tidied.tolist()
+        labels = [(*labels[pair // len(names)], names[pair % len(names)]) for pair in pairs.tolist()]
+        group = group.astype(np.int64)
+    members = np.split(rows[np.argsort(group.astype(np.uint16), kind="stable")], np.cumsum(np.bincount(group))[:-1])
+    return dict(zip(labels, members, strict=True))
+
+
+def _composed(text: str) -> str:
+    return unicodedata.normalize("NFC", text).strip()
+
+
+def _check_count(table: Table, columns: Columns, groups: int) -> None:
+    if groups * len(columns.values) > MOST_SERIES:
         raise table.error(
-            f"--series {label} gives {len(groups) * columns:,} series, over the limit of {MOST_SERIES:,}; "
+            f"--series {', '.join(columns.labels)} gives more series than the limit of {MOST_SERIES:,}; "
             "name the column that tells the series apart, or split the file"
         )
-    return {name: np.array(members) for name, members in groups.items()}
-
-
-def _report_order(table: Table, order: np.ndarray, groups: list[np.ndarray]) -> None:
-    late = [row for rows in groups for row in rows[1:][np.diff(order[rows]) <= 0].tolist()]
-    if late:
-        message = f"the time repeats or goes back in {len(late):,} of the rows, first on line {table.lines[min(late)]}"
-        advice = "; if one column names several series, give --series" if len(groups) == 1 else ""
-        table.note(f"{message}; all are scored in file order{advice if 4 * len(late) > len(order) else ''}")

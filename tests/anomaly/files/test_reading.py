@@ -3,23 +3,9 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from hybrid.anomaly.files import Reading
-from hybrid.anomaly.files.sheet import interpret
-from hybrid.anomaly.files.table import read_table
-
 NOON = datetime(2024, 1, 31, 12, tzinfo=UTC).timestamp()
 PLAIN = "time,load\n2024-01-31 12:00,1.5\n2024-01-31 13:00,-2\n2024-01-31 14:00,1234.5\n"
 SEMICOLONS = PLAIN.replace(",", ";").replace(".", ",")
-
-
-@pytest.fixture
-def read(tmp_path):
-    def run(content, growing=False, **options):
-        path = tmp_path / "in.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return interpret(read_table(path, Reading(**options), growing), Reading(**options))
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,15 @@
+import gzip
 import json
 import os
 from pathlib import Path
 
 import pytest
 
-from hybrid.anomaly.files import Model, Reading, detect
+from hybrid.anomaly.files import Model, Reading
 from hybrid.anomaly.files.ledger import Ledger
-from hybrid.anomaly.files.sheet import interpret
 from hybrid.anomaly.files.table import read_table
 from hybrid.htm import AnomalyDetector
-
-
-@pytest.fixture(autouse=True)
-def in_scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def run(name, lines, state="state", output="out.csv", seed=None, **reading):
-    Path(name).write_text("".join(lines))
-    model = Model(probation=20, seed=seed)
-    return detect([Path(name)], Reading(**reading), model, output=output, state=state and Path(state))
-
-
-def at_once(lines, **reading):
-    run("whole.csv", lines, state=None, output="whole.out", **reading)
-    return Path("whole.out").read_text()
-
-
-def snapshot():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.name != "a.csv"}
+from tests.anomaly.files.runs import at_once, run, snapshot
 
 
 @pytest.mark.parametrize("dated", [True, False])
@@ -107,12 +88,94 @@ def test_a_foreign_or_newer_state_is_refused(lines):
             run("a.csv", lines)
 
 
-def test_bookkeeping_of_version_1_still_resumes(lines):
+def stored(version, lines):
     """The file holds the notes of a state after the first 40 rows; the models beside them take megabytes."""
-    ledger = Ledger.from_notes(json.loads(Path(__file__).with_name("state_v1.json").read_text()), Path("s"), Model())
-    Path("b.csv").write_text("".join(lines[:1] + lines[35:]))
-    table = read_table(Path("b.csv"), Reading())
-    source = ledger.source_of(table, alone=True)
-    sheet = interpret(table, ledger.reading_for(source, Reading()))
-    ledger.skip_scored(source, sheet)
-    assert sheet.new.tolist() == [False] * 6 + [True] * 20
+    notes = json.loads(Path(__file__).with_name(f"state_v{version}.json").read_text())
+    ledger = Ledger.from_notes(notes, Path("s"), Model())
+    Path("b.csv").write_text("".join(lines))
+    name, source = ledger.source_of(Path("b.csv"), alone=True)
+    sheet = source.interpret(read_table(Path("b.csv"), Reading()), Reading())
+    ledger.skip_scored(name, source, sheet)
+    return sheet
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_stored_bookkeeping_still_resumes(lines, version):
+    assert stored(version, lines[:1] + lines[35:]).new.tolist() == [False] * 6 + [True] * 20
+
+
+def test_version_1_refuses_inserted_rows_and_version_2_finds_them(lines):
+    lines.insert(6, "2024-01-30 04:30:00,7\n")
+    with pytest.raises(ValueError, match=r"gained 1 values .* lines 2 to 42"):
+        stored(1, lines)
+    assert stored(2, lines).new.nonzero()[0].tolist() == [5, *range(41, 61)]
+
+
+def test_version_1_keeps_its_choice_of_columns_but_takes_one_that_was_empty(lines):
+    rest = [",other,late"] + [f",{n},{n if n >= 40 else ''}" for n in range(60)]
+    sheet = stored(1, [f"{line.strip()}{cells}\n" for line, cells in zip(lines, rest, strict=True)])
+    assert list(sheet.values) == ["load", "late"] and "'other' is not scored" in sheet.table.notes[0]
+
+
+@pytest.mark.parametrize(("gap", "first", "named"), [(10, 1, "11 to 13"), (35, 1, "36 to 38"), (35, 30, "7 to 9")])
+def test_inserted_rows_are_scored_once_and_named(lines, gap, first, named):
+    run("a.csv", lines[:gap] + lines[gap + 3 : 41])
+    report = run("a.csv", lines[:1] + lines[first:45])
+    assert report.files[0]["rows"] == 7
+    assert any("inserted" in note and note.endswith(f"lines {named}") for note in report.notes)
+    assert run("a.csv", lines[:1] + lines[20:]).files[0]["rows"] == 16
+    assert sorted(line.rsplit(",", 2)[0] + "\n" for line in Path("out.csv").read_text().splitlines()) == sorted(lines)
+
+
+def test_changed_and_late_rows_are_named(lines):
+    run("a.csv", lines[:41])
+    lines[4] = lines[4].replace(",", ",9")
+    assert any("changed" in note and note.endswith("line 5") for note in run("a.csv", lines[:50]).notes)
+    notes = run("a.csv", [*lines[:50], "2024-01-30 04:30:00,7\n"]).notes
+    assert any("older than" in note and note.endswith("line 51") for note in notes)
+
+
+def test_rows_inserted_where_no_time_can_show_them_are_refused(lines, monkeypatch):
+    undated = [line.split(",")[1] for line in lines]
+    run("a.csv", undated[:41], state="undated", output="undated.csv")
+    with pytest.raises(ValueError, match=r"gained 1 values .* in line 6;"):
+        run("a.csv", [*undated[:5], "777\n", *undated[5:]], state="undated", output="undated.csv")
+    monkeypatch.setattr("hybrid.anomaly.files.history._MOST_ROWS", 30)
+    run("a.csv", lines[:3] + lines[5:45])
+    with pytest.raises(ValueError, match=r"gained 2 values .* in lines 2 to 15;"):
+        run("a.csv", lines)
+
+
+def test_a_file_that_grows_at_its_top(lines):
+    run("a.csv", lines[:1] + lines[40:0:-1])
+    assert run("a.csv", lines[:1] + lines[:0:-1]).files[0]["rows"] == 20
+    assert sorted(Path("out.csv").read_text().splitlines()) == sorted(at_once(lines).splitlines())
+
+
+@pytest.mark.parametrize("first", [1, 25])
+def test_a_column_starts_when_it_has_values(lines, first):
+    cells = ["late", *(n % 4 if n >= 35 else "" for n in range(60))]
+    lines = [f"{cell},{line}" for cell, line in zip(cells, lines, strict=True)]
+    assert any("'late' is not scored: empty" in note for note in run("a.csv", lines[:31]).notes)
+    assert run("a.csv", lines[:1] + lines[first:51]).files[0]["value_columns"] == ("late", "load")
+    run("a.csv", lines[:1] + lines[first:])
+    assert Path("out.csv").read_text() == at_once(lines)
+
+
+def test_json_lines_gain_and_lose_keys():
+    rows = [{"load": n % 5} if n < 4 else {"late": n, "load": n % 3} for n in range(8)]
+    lines = [json.dumps(row) + "\n" for row in rows]
+    run("a.jsonl", lines[:3])
+    run("a.jsonl", lines)
+    assert Path("out.csv").read_text() == at_once(lines)
+    assert run("b.jsonl", lines[:1]).files[0]["value_columns"] == ("load", "late")
+
+
+def test_the_unit_and_the_ignored_columns_are_remembered():
+    lines = ["time,p99,id\n", *(f"2024-01-{n + 13},{'2 s' if n > 1 else f'{n}50 ms'},{n}\n" for n in range(4))]
+    run("a.csv", lines[:3], ignore=("id",))
+    Path("b.csv.gz").write_bytes(gzip.compress("".join(lines[:1] + lines[3:]).encode()))
+    assert any("scored in ms" in note for note in run("b.csv.gz", None).notes)
+    assert Path("out.csv").read_text() == at_once(lines, ignore=("id",))
+    with pytest.raises(ValueError, match="leave --ignore out"):
+        run("a.csv", lines, ignore=("p99",))
