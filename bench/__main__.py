@@ -11,8 +11,9 @@ from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "finetuning"]
-BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training"]
+BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading"]
 WITH_DATA = {"htm", "nab", "circuits", "fp8_training"}
+WITHOUT_GPU = {"reading"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
 
@@ -26,8 +27,8 @@ def main() -> None:
         parser.error(f"unknown benchmark {', '.join(unknown)}")
     if (needy := WITH_DATA & set(options.names or BENCHMARKS)) and not (options.data and options.data.is_dir()):
         parser.error(f"--data must name the folder of reference data, for {', '.join(sorted(needy))}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
+    if not torch.cuda.is_available() and set(options.names or BENCHMARKS) - WITHOUT_GPU:
+        parser.error(f"the benchmarks need a GPU, except for {', '.join(WITHOUT_GPU)}")
     options.out.mkdir(parents=True, exist_ok=True)
     for name in options.names or BENCHMARKS:
         module = importlib.import_module(f"bench.{name}")
@@ -35,7 +36,8 @@ def main() -> None:
         page = markdown(name, module.__doc__, module.run(*folders), " --data DATA" if name in WITH_DATA else "")
         (options.out / f"{name}.md").write_text(page)
         print(page, flush=True)
-        release_memory()
+        if name not in WITHOUT_GPU:
+            release_memory()
 
 
 if __name__ == "__main__":

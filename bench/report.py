@@ -1,5 +1,6 @@
 """Results as Markdown, with the command and the hardware that gave them."""
 
+import os
 import sys
 from typing import Any, NamedTuple, TypeVar
 
@@ -28,7 +29,8 @@ def _cell(value: Any) -> str:
 
 def markdown(name: str, description: str, tables: list[Table], arguments: str = "") -> str:
     facts = reports.environment()
-    machine = f"{facts['gpus'][0]['name']}, torch {facts['torch']}, triton {facts['triton']}"
+    hardware = facts["gpus"][0]["name"] if facts["gpus"] else f"{len(os.sched_getaffinity(0))} CPU cores"
+    machine = f"{hardware}, torch {facts['torch']}, triton {facts['triton']}"
     lines = [f"# {name}", "", description.strip(), "", f"`python -m bench {name}{arguments}` on {machine}."]
     for table in tables:
         keys = list({key: None for row in table.rows for key in row})
