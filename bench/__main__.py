@@ -11,8 +11,8 @@ from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
-WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading"]
+WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
 WITHOUT_GPU = {"reading"}
 WITH_PLOT = {"kernels", "fp8_training"}
 

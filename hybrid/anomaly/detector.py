@@ -113,6 +113,17 @@ class AnomalyDetector:
         return dict(zip(self._names, self._method.rows_seen(self._state).tolist(), strict=True))
 
     @property
+    def measures_intervals(self) -> bool:
+        """Whether the time between rows counts, so that times are best given in UTC."""
+        return self._method.measures_intervals
+
+    @property
+    def bytes_a_series(self) -> int:
+        """The memory that each series takes: its models, their workspace, and the rest of its state."""
+        models = self._method.models * self._model.memory_bytes(self._model.config)
+        return models + sum(tensor.itemsize * tensor.shape[1:].numel() for tensor in self._state.values())
+
+    @property
     def evictions(self) -> dict[str, int]:
         """Segments forgotten to make room for new ones."""
         return self._by_name(self._model.evictions)

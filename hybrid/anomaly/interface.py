@@ -22,6 +22,9 @@ class Detector(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def measures_intervals(self) -> bool: ...
+
     def update(self, values: Any, timestamps: Any, lengths: Any) -> Detections: ...
 
     def remove(self, names: list[str]) -> None: ...
@@ -43,6 +46,7 @@ class Method(Protocol):
     version: int  # of a saved detector
     probation: int  # by default
     models: int  # streams of the model, for each series
+    measures_intervals: bool  # between rows; else it reads only their time of day
     allocates_first: bool  # whether, on a GPU, `advance` has all its memory before anything learns
 
     def new_model(self, series: int, seed: int, device: torch.device) -> Any: ...

@@ -15,7 +15,7 @@ from hybrid.htm.modules import HTM
 
 
 class SurpriseMethod:
-    version, probation, allocates_first = 1, 750, False
+    version, probation, measures_intervals, allocates_first = 1, 750, False, False
 
     def __init__(self, preset: Preset) -> None:
         self.preset, self.models = preset, len(preset.members)

@@ -34,11 +34,13 @@ def detect(
     value: Annotated[list[str] | None, Option(help="A column to score; repeat it. [default: all numeric]")] = None,
     ignore: Annotated[list[str] | None, Option(help="A column not to score; repeat it.")] = None,
     series: Annotated[list[str] | None, Option(help="A column that names each row's series; repeat it.")] = None,
-    preset: Annotated[str | None, Option(help="The detector's preset. [default: default]")] = None,
+    preset: Annotated[str | None, Option(help="novelty, default or best. [default: novelty]")] = None,
     value_range: Annotated[
         tuple[float, float] | None, Option("--range", metavar="LOW HIGH", help="The values' range, if known.")
     ] = None,
-    probation: Annotated[int | None, Option(help="Values to learn from before HTM scores. [default: 750]")] = None,
+    probation: Annotated[
+        int | None, Option(help="Values to learn from first. [default: 64; 750 if not novelty]")
+    ] = None,
     seed: Annotated[int | None, Option(help="Seed of the models. [default: 0]")] = None,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if there is one]")] = None,
     top: Annotated[int, Option(help="How many anomalies to list.")] = 10,

@@ -6,19 +6,17 @@ from pathlib import Path
 
 import torch
 
-from hybrid.anomaly.detector import AnomalyDetector
+from hybrid.anomaly.detector import AnomalyDetector, method_of
 from hybrid.anomaly.files.ledger import Ledger
 from hybrid.anomaly.files.limits import MOST_SERIES
 from hybrid.anomaly.files.memory import explained
 from hybrid.anomaly.files.options import Model
 from hybrid.anomaly.files.ranks import Ranks
 from hybrid.anomaly.files.sharding import ShardedDetector
+from hybrid.anomaly.interface import Detector
 from hybrid.htm import capacity
-from hybrid.htm.modules import HTM
 
-Detector = AnomalyDetector | ShardedDetector
-
-_DEFAULTS = Model(preset="default", probation=750, seed=0)
+_DEFAULTS = Model(preset="novelty", seed=0)
 
 
 def resume(state: Path | None, model: Model, device: str | None) -> tuple[AnomalyDetector, Ledger]:
@@ -29,6 +27,8 @@ def resume(state: Path | None, model: Model, device: str | None) -> tuple[Anomal
             saved = AnomalyDetector.load(state, device=device)
         return saved, Ledger.from_notes(saved.notes, state, model)
     model = replace(_DEFAULTS, **{name: value for name, value in asdict(model).items() if value is not None})
+    if model.probation is None:
+        model = replace(model, probation=method_of(str(model.preset)).probation)
     return AnomalyDetector([], device=device, **asdict(model)), Ledger(state.parent if state else Path(), model)
 
 
@@ -48,13 +48,9 @@ def with_series(detector: AnomalyDetector, rows: dict[str, int], ranks: Ranks | 
     return detector
 
 
-def _bytes_a_series(detector: AnomalyDetector) -> int:
-    return len(detector.preset.members) * capacity.stream_bytes(HTM.spec_of(detector.preset.config))
-
-
 def memory_for(detector: AnomalyDetector, series: int) -> AbstractContextManager[None]:
     """Within it, a lack of memory is an error of one line."""
-    each = _bytes_a_series(detector)
+    each = detector.bytes_a_series
     need = f"{series:,} series need {series * each / 1e9:,.2f} GB ({each / 1e6:,.1f} MB each), twice that with --state"
     return explained(need, "score fewer at a time with --value, --ignore or fewer files, or give another --device")
 
@@ -62,7 +58,7 @@ def memory_for(detector: AnomalyDetector, series: int) -> AbstractContextManager
 def check_room_to_save(detector: AnomalyDetector, series: int) -> None:
     """Saving copies the models on the host, where Linux would kill the run at its end rather than refuse."""
     added = series - len(detector.names) if detector.device.type == "cpu" else 0
-    if (series + added) * _bytes_a_series(detector) > capacity.free_bytes(torch.device("cpu")):
+    if (series + added) * detector.bytes_a_series > capacity.free_bytes(torch.device("cpu")):
         raise MemoryError
 
 

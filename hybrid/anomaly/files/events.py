@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hybrid.anomaly.files.sheet import Series, Sheet
+from hybrid.anomaly.results import in_words
 
 ROW_FIELDS = ("series", "column", "time", "line", "value")
 QUIET_ROWS = 24  # end an event. One surprise lifts the scores of ten rows, and its echoes a few more.
@@ -15,7 +16,7 @@ QUIET_ROWS = 24  # end an event. One surprise lifts the scores of ten rows, and 
 class Thresholds(NamedTuple):
     """The least scores."""
 
-    listed: float = 0.25  # a chance of about 3 in 1,000
+    listed: float = 0.25
     alarm: float = 0.5
 
     @classmethod
@@ -41,6 +42,10 @@ def describe_row(sheet: Sheet, series: Series, row: int, time: str | None) -> di
     value = float(sheet.values[series.column][row])
     fields = series.label, series.column, time, int(sheet.table.lines[row]), None if math.isnan(value) else value
     return dict(zip(ROW_FIELDS, fields, strict=True))
+
+
+def reason_at(sheet: Sheet, series: Series, row: int) -> str:
+    return in_words(int(sheet.reasons[series.column][row]))
 
 
 def high_rows(sheet: Sheet, series: Series, least: float) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.anomaly.files.cells import quoted
 from hybrid.anomaly.files.columns import column_names
-from hybrid.anomaly.files.events import ROW_FIELDS, describe_row
+from hybrid.anomaly.files.events import ROW_FIELDS, describe_row, reason_at
 from hybrid.anomaly.files.sheet import Series, Sheet
 from hybrid.anomaly.files.writing import check_header, csv_line, output_header, scored_lines
 
@@ -35,7 +35,7 @@ class PipeWriter:
             self._values = [name for name in column_names(self._header) if name in room]
         if not (events or as_json):
             check_header(first.table, self._values)
-        columns = [*ROW_FIELDS, "score"] if events else output_header(self._header, self._values)
+        columns = [*ROW_FIELDS, "score", "reason"] if events else output_header(self._header, self._values)
         self._start = b"" if as_json else csv_line(columns, "," if events else first.table.delimiter)
 
     def lines(self, sheet: Sheet, alarms: list[Alarm]) -> Iterator[bytes]:
@@ -55,6 +55,7 @@ class PipeWriter:
         for row, series in alarms:
             fields = describe_row(sheet, series, row, sheet.time_text(row))
             fields["score"] = _rounded(sheet.scores[series.column][row])
+            fields["reason"] = reason_at(sheet, series, row)
             cells = ("" if cell is None else str(cell) for cell in fields.values())
             yield _json_line(fields) if self._as_json else csv_line(cells)
 

@@ -1,5 +1,6 @@
 """Values above scores, with the top anomalies numbered by rank, and close-ups of the first few."""
 
+import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.transforms import Bbox
 
 from hybrid.anomaly.files.cells import printable
-from hybrid.anomaly.files.events import Event
+from hybrid.anomaly.files.events import Event, reason_at
 from hybrid.anomaly.files.sheet import Series, Sheet
 
 MOST_PANELS = 6
@@ -111,8 +112,10 @@ def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int
         for axes in (above, below):
             axes.axvspan(x[first], x[last], color=_RED, alpha=0.18, zorder=1)
         below.plot(x[peak], event.score, "o", color=_RED, markersize=4)
-        label = f"{rank}:  {_when(event)}, score {event.score:.2f}" if place < _MOST_LABELS else None
-        above.plot(x[peak], values[peak], "o", color=_RED, markersize=5, label=label)
+        label = f"{rank}:  {_when(event)}, score {event.score:.2f}"
+        why = textwrap.fill(reason_at(sheet, series, event.peak), 44, initial_indent="     ", subsequent_indent="     ")
+        label = f"{label}\n{why}" if place < _MOST_LABELS else None
+        above.plot(x[peak], _height(values, peak), "o", color=_RED, markersize=5, label=label)
     # Neighbours take turns in height, so that their numbers stay readable.
     for turn, (rank, event) in enumerate(sorted(events[:_MOST_LABELS], key=lambda pair: _places(pair[1]))):
         where = (x[_places(event)[1]], 0.99 - 0.055 * (turn % 3))
@@ -129,6 +132,12 @@ def _places(event: Event) -> list[int]:
     return [int(np.argmax(event.series.rows == row)) for row in (event.first, event.peak, event.last)]
 
 
+def _height(values: np.ndarray, place: int) -> float:
+    """An outage has no value, and is marked at the last one before it."""
+    known = np.flatnonzero(~np.isnan(values[: place + 1]))
+    return float(values[known[-1]]) if len(known) else np.nan
+
+
 def _when(event: Event) -> str:
     return printable(event.sheet.time_text(event.peak) or event.sheet.table.place(event.peak))[:32]
 
@@ -138,7 +147,7 @@ def _draw_close_up(axes: Any, x: np.ndarray, values: np.ndarray, rank: int, even
     near = slice(max(0, first - _CONTEXT_ROWS), last + _CONTEXT_ROWS)
     axes.plot(x[near], values[near], color=_BLUE, linewidth=1)
     axes.axvspan(x[first], x[last], color=_RED, alpha=0.18)
-    axes.plot(x[peak], values[peak], "o", color=_RED, markersize=5)
+    axes.plot(x[peak], _height(values, peak), "o", color=_RED, markersize=5)
     axes.set_title(f"{rank}:  {_when(event)}", loc="left", fontsize=10, color=_RED)
     axes.tick_params(labelsize=8)
     if x.dtype.kind == "M":

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.anomaly.files.cells import printable
-from hybrid.anomaly.files.events import Event, describe_row
+from hybrid.anomaly.files.events import Event, describe_row, reason_at
 from hybrid.anomaly.files.places import Job
 from hybrid.anomaly.files.sheet import Sheet
 
@@ -62,4 +62,5 @@ def describe_event(rank: int, event: Event) -> dict[str, Any]:
         "score": round(event.score, 6),
         "from": sheet.time_text(event.first),
         "until": sheet.time_text(event.last),
+        "reason": reason_at(sheet, event.series, event.peak),
     }

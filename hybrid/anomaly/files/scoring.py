@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.anomaly.files.detectors import Detector
 from hybrid.anomaly.files.sheet import Series, Sheet
+from hybrid.anomaly.interface import Detector
 
 Track = Callable[[Sequence[Any], str], Iterable[Any]]
 
@@ -25,6 +25,7 @@ def score(detector: Detector, named: dict[str, tuple[Sheet, Series]], keep_model
     for sheet, series in named.values():
         if series.column not in sheet.scores:
             sheet.raw[series.column], sheet.scores[series.column] = np.full((2, len(sheet.new)), np.nan, np.float32)
+            sheet.reasons[series.column] = np.zeros(len(sheet.new), np.uint8)
     lengths = {name: len(series.new_rows) for name, (_, series) in named.items()}
     for start, stop in track(_chunks(detector, list(lengths.values()), keep_models), "scoring"):
         names = detector.names
@@ -40,13 +41,17 @@ def score(detector: Detector, named: dict[str, tuple[Sheet, Series]], keep_model
                 rows = series.new_rows[start:stop]
                 counts[index] = len(rows)
                 values[index, : len(rows)] = sheet.values[series.column][rows]
-                seconds[index, : len(rows)] = sheet.times.wall_clock[rows]
+                seconds[index, : len(rows)] = (
+                    sheet.times.steady(rows) if detector.measures_intervals else sheet.times.wall_clock[rows]
+                )
                 parts.append((index, sheet, series.column, rows))
         found = detector.update(values, seconds, counts)
-        raw, scores = found.raw.cpu().numpy(), found.score.cpu().numpy()
+        assert found.reason is not None
+        raw, scores, reasons = (each.cpu().numpy() for each in (found.raw, found.score, found.reason))
         for index, sheet, column, rows in parts:
             sheet.raw[column][rows] = raw[index, : len(rows)]
             sheet.scores[column][rows] = scores[index, : len(rows)]
+            sheet.reasons[column][rows] = reasons[index, : len(rows)]
 
 
 def _chunks(detector: Detector, lengths: list[int], keep_models: bool) -> list[tuple[int, int]]:

@@ -3,30 +3,25 @@
 import os
 from pathlib import Path
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from hybrid.anomaly.detector import AnomalyDetector
 from hybrid.anomaly.files.ranks import Ranks
+from hybrid.anomaly.results import Detections
 
 _HOST = torch.device("cpu")
 _SERIES_A_MESSAGE = 16  # each is megabytes, and a message is copied several times on its way
 
 
-class Scores(NamedTuple):
-    raw: torch.Tensor
-    score: torch.Tensor
-
-
 class ShardedDetector:
-    """What a run needs of `AnomalyDetector`, on rank 0. `start` is on the CPU, and `rows` has each series' new rows."""
+    """A `Detector`, on rank 0. `start` is on the CPU, and `rows` has each series' new rows."""
 
     def __init__(self, start: AnomalyDetector, rows: dict[str, int], ranks: Ranks, device: str | None) -> None:
         known = set(start.names)
         self.names = start.names + [name for name in rows if name not in known]
-        self.notes, self._ranks = start.notes, ranks
+        self.notes, self.measures_intervals, self._ranks = start.notes, start.measures_intervals, ranks
         # Dealt by length, the ranks stay evenly loaded as series end.
         longest_first = sorted(self.names, key=lambda name: -rows.get(name, 0))
         hands = [longest_first[rank :: ranks.size] for rank in range(ranks.size)]
@@ -42,14 +37,12 @@ class ShardedDetector:
         self._ranks.call(_remove, [([name for name in hand if name in gone],) for hand in self._hands])
         self.names, *self._hands = ([name for name in each if name not in gone] for each in (self.names, *self._hands))
 
-    def update(self, values: np.ndarray, seconds: np.ndarray, lengths: np.ndarray) -> Scores:
+    def update(self, values: np.ndarray, timestamps: np.ndarray, lengths: np.ndarray) -> Detections:
         place = {name: index for index, name in enumerate(self.names)}
         picks = [[place[name] for name in hand] for hand in self._hands]
-        answers = self._ranks.call(_update, ((values[pick], seconds[pick], lengths[pick]) for pick in picks))
-        found = np.empty((2, *values.shape), np.float32)
-        for pick, answer in zip(picks, answers, strict=True):
-            found[:, pick] = answer
-        return Scores(*torch.from_numpy(found))
+        answers = self._ranks.call(_update, ((values[pick], timestamps[pick], lengths[pick]) for pick in picks))
+        order = np.argsort([index for pick in picks for index in pick])
+        return Detections(*(torch.from_numpy(np.concatenate(parts)[order]) for parts in zip(*answers, strict=True)))
 
     def save(self, path: Path) -> None:
         """The file that one process would write: it knows nothing of ranks."""
@@ -89,9 +82,8 @@ def _remove(kept: SimpleNamespace, names: list[str]) -> None:
     kept.detector.remove(names)
 
 
-def _update(kept: SimpleNamespace, values: np.ndarray, seconds: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    found = kept.detector.update(values, seconds, lengths)
-    return torch.stack([found.raw, found.score]).cpu().numpy()
+def _update(kept: SimpleNamespace, values: np.ndarray, seconds: np.ndarray, lengths: np.ndarray) -> list[np.ndarray]:
+    return [field.cpu().numpy() for field in vars(kept.detector.update(values, seconds, lengths)).values()]
 
 
 def _give(kept: SimpleNamespace, wanted: list[str]) -> AnomalyDetector:

@@ -68,6 +68,7 @@ class Sheet:
     new: np.ndarray  # whether the row is still to be written
     raw: dict[str, np.ndarray] = field(default_factory=dict)
     scores: dict[str, np.ndarray] = field(default_factory=dict)
+    reasons: dict[str, np.ndarray] = field(default_factory=dict)
 
     def time_texts(self, rows: np.ndarray) -> list[str | None]:
         columns = [self.table.take(rows, column).tolist() for column in self.time_columns]

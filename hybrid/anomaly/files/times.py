@@ -32,6 +32,11 @@ class Times(NamedTuple):
     date_order: str | None = None
     style: str | None = None  # dates, clock, days, counter, a unit of Unix time, or a format
 
+    def steady(self, rows: np.ndarray) -> np.ndarray:
+        """Seconds that do not jump with summer time, where the file has time zones."""
+        clock, order = self.wall_clock[rows], self.order[rows]
+        return np.where(abs(order - clock) < 86_400, order, clock)
+
 
 def unknown(count: int) -> np.ndarray:
     return np.broadcast_to(np.nan, count)
