@@ -40,7 +40,7 @@ def test_uneven_files_get_the_scores_that_each_would_get_alone(hybrid_command, m
         write(f"in/{name}.csv", values)
     assert hybrid_command("detect", "in", "-o", "out", "--probation", 20, "--seed", 3, "--range", 0, 10).code == 0
     for name, values in series.items():
-        detector = AnomalyDetector(["x"], probation=20, seed=3, value_range=(0, 10))
+        detector = AnomalyDetector(["x"], preset="novelty", probation=20, seed=3, value_range=(0, 10))
         alone = detector.update([values], [START + 3600 * n for n in range(len(values))])
         header, *rows = rows_of(f"out/{name}.scores.csv")
         assert header == ["time", "load", "raw_score", "anomaly_score"]
@@ -159,7 +159,7 @@ def test_a_lack_of_memory_gets_one_line_with_the_need_and_the_remedy(hybrid_comm
 
 def test_a_state_that_could_not_be_saved_is_refused_before_the_scoring(hybrid_command, monkeypatch):
     Path("a.csv").write_text("a,b,c\n1,2,3\n")
-    monkeypatch.setattr("hybrid.htm.capacity.free_bytes", lambda device: 18e6)  # three series take 12 MB
+    monkeypatch.setattr("hybrid.htm.capacity.free_bytes", lambda device: 1.4e6)  # three series take 0.9 MB
     assert hybrid_command("detect", "a.csv", "--device", "cpu").code == 0
     assert "twice that with --state" in hybrid_command("detect", "a.csv", "--device", "cpu", "--state", "state").error
 

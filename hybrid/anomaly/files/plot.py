@@ -112,9 +112,9 @@ def _draw_series(part: Any, sheet: Sheet, series: Series, events: list[tuple[int
         for axes in (above, below):
             axes.axvspan(x[first], x[last], color=_RED, alpha=0.18, zorder=1)
         below.plot(x[peak], event.score, "o", color=_RED, markersize=4)
-        label = f"{rank}:  {_when(event)}, score {event.score:.2f}"
+        title = f"{rank}:  {_when(event)}, score {event.score:.2f}"
         why = textwrap.fill(reason_at(sheet, series, event.peak), 44, initial_indent="     ", subsequent_indent="     ")
-        label = f"{label}\n{why}" if place < _MOST_LABELS else None
+        label = f"{title}\n{why}" if place < _MOST_LABELS else None
         above.plot(x[peak], _height(values, peak), "o", color=_RED, markersize=5, label=label)
     # Neighbours take turns in height, so that their numbers stay readable.
     for turn, (rank, event) in enumerate(sorted(events[:_MOST_LABELS], key=lambda pair: _places(pair[1]))):

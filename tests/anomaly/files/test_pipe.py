@@ -83,9 +83,9 @@ def test_an_event_is_written_once_at_its_first_alarm(size):
     values = [n % 4 for n in range(170)]
     values[110:113], values[160] = [50, 100, 200], -900
     lines = ["=load\n", *(f"{value}\n" for value in values)]
-    result = piped(["".join(lines[at : at + size]) for at in range(0, len(lines), size)], events=True, threshold=0.9)
+    result = piped(["".join(lines[at : at + size]) for at in range(0, len(lines), size)], events=True, threshold=0.7)
     header, *events = (line.split(",") for line in result.text.splitlines())
-    assert header == ["series", "column", "time", "line", "value", "score"] and result.alarms == 2
+    assert header == ["series", "column", "time", "line", "value", "score", "reason"] and result.alarms == 2
     assert [event[1:5] for event in events] == [["'=load", "", "112", "50.0"], ["'=load", "", "162", "-900.0"]]
 
 
