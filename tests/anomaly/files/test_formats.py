@@ -71,7 +71,7 @@ def test_comments_among_json_lines_are_named(read):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(b"load\n1\n")[:-5], "gzip file is damaged"),
+        (gzip.compress(b"load\n1\n", mtime=0)[:-5], "gzip file is damaged"),
         (PARQUET[:-20], "Parquet file is damaged"),
         ('{"load": 1}\n{"load": \n', "line 2 is not one whole JSON object"),
         ('[{"load": 1}]', "one object on each line"),
