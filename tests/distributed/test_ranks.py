@@ -64,7 +64,7 @@ def test_one_process_on_nccl(tmp_path):
 def test_torchrun_resumes_one_process_and_leaves_the_same_bytes(tmp_path):
     """On a machine with GPUs, both the ranks and the one process use them."""
     alone, together = tmp_path / "alone", tmp_path / "together"
-    arguments = ["in", "-o", "out", "--state", "state", "--probation", "6", "--json"]
+    arguments = ["in", "-o", "out", "--state", "state", "--probation", "6", "--threshold", "0.01", "--json"]
     write_series(alone, "a.csv", 9, 2)
     write_series(alone, "gone.csv", 4)
     assert detect(alone, *arguments)[0] == 0 and not torch.distributed.is_initialized()

@@ -18,9 +18,11 @@ def test_opcheck(op, backend, device):
     lists, form = flatten(args, op.written(args))
     written = [lists["written"]] if lists["written"] else []
     operator = op.in_place_operator if written else op.operator
-    report = torch.library.opcheck(
-        operator, (*written, lists["tensors"], lists["integers"], lists["reals"], form, backend)
-    )
+    checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+    if not any(torch.is_tensor(value) and value.dtype == torch.float8_e4m3fn for value in args):
+        checks.append("test_schema")  # it cannot compare FP8; test_contract.py checks which arguments are written
+    given = *written, lists["tensors"], lists["integers"], lists["reals"], form, backend
+    report = torch.library.opcheck(operator, given, test_utils=checks)
     assert set(report.values()) == {"SUCCESS"}
 
 
@@ -28,4 +30,5 @@ def test_opcheck(op, backend, device):
 def test_steps_agree_with_their_references_in_float64(op, backend, device):
     for ours, theirs in zip(*(samples(op, device, torch.float64) for _ in range(2)), strict=True):
         with hybrid.use(backend):
-            torch.testing.assert_close(results(op, op.call, ours), results(op, op.call_reference, theirs))
+            found, expected = results(op, op.call, ours), results(op, op.call_reference, theirs)
+        torch.testing.assert_close(found, expected, equal_nan=op.name == "sum_rows")  # its NaN marks a bad index

@@ -9,6 +9,7 @@ import torch
 
 from examples.launch_ptx import SAXPY
 from hybrid import ptx
+from hybrid.anomaly.novelty import launches as novelty_launches
 from hybrid.circuits.queries import launches as circuit_launches
 from hybrid.htm import Config, launches, teams
 from hybrid.ptx import shipped
@@ -28,6 +29,8 @@ def builds(path):
             for dtype in (torch.float32, torch.float64)
             for shared, tile_rows in ((False, 32), (True, 1))
         ]
+    if path.parent.name == "novelty":
+        return [novelty_launches.defines()]
     if path.parent.name != "htm":
         return [{}]
     spec = Config(input_bits=454, boost_strength=1.0, punishment=0.01).spec()

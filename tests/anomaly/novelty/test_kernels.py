@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 import hybrid
-from hybrid.anomaly.novelty import launches
-from hybrid.ptx.shipped import ROOT
 from tests.anomaly.novelty.cases import assert_same, awkward, every, novelty, outcome
 from tests.memory import retried
 
@@ -57,9 +55,3 @@ def test_running_out_of_memory_leaves_the_detector(device):
 def test_long_awkward_series(device):
     given = awkward(1500)
     assert_same(outcome(novelty(7, device), "ptx", *given), outcome(novelty(7), "torch", *given))
-
-
-@pytest.mark.parametrize("name", ["encode", "score"])
-def test_the_kernels_assemble_for_sm_80_without_spills(name):
-    log = hybrid.ptx.check(ROOT / "novelty" / f"{name}.ptx", "sm_80", defines=launches.defines())
-    assert not log.warnings() and log.resources()[f"novelty_{name}"].spills == 0
