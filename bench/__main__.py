@@ -13,7 +13,7 @@ BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "ll
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading"]
 WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
-WITHOUT_GPU = {"reading"}
+WITHOUT_GPU = {"reading", "novelty"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
 

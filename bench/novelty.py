@@ -7,6 +7,8 @@ of independent noise. The odd files are held out. A difference on half of NAB is
 The cloud series are scored as NAB is, with each labelled run widened on both sides by 5% of the rows over the number of
 runs. AP is the average precision of the score against the labels, as a mean over the files that have one. Like NAB's
 score, it leaves out a file's first 15%, or 750 rows. The z-score is over the last 8,192 rows, and has no threshold.
+
+A CPU gives the same scores as a GPU. There it takes 20 minutes, with less noise and without the preset `default`.
 """
 
 import statistics
@@ -16,6 +18,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 
 import hybrid
 from bench.cloud import average_precision, read_cloud
@@ -24,9 +27,9 @@ from bench.report import Table, announced
 from hybrid.anomaly.detector import method_of
 from hybrid.htm import AnomalyDetector
 
-PRESETS, ALARM = ("novelty", "default"), 0.5
+PRESETS, ALARM = {"cuda": ("novelty", "default"), "cpu": ("novelty",)}, 0.5
 PARTS = {"NAB": slice(None), "even": slice(0, None, 2), "odd": slice(1, None, 2)}
-NOISE_SERIES, NOISE_ROWS, YOUNG_ROWS = 32, 77_000, (2_000, 20_000)
+NOISE_SIZES, YOUNG_ROWS = {"cuda": (32, 77_000), "cpu": (4, 30_000)}, (2_000, 20_000)
 
 
 def _correlated(random: np.random.Generator, size: int) -> np.ndarray:
@@ -63,7 +66,7 @@ def mean_precision(corpus: list[Series], labels: list[np.ndarray], scores: Seque
 
 def accuracy(nab: list[Series], data: Path, device: str) -> Table:
     (cloud, labels), rows = read_cloud(data / "cloud"), []
-    for preset in PRESETS:
+    for preset in PRESETS[device]:
         scores, in_cloud = detect(nab, preset, device), detect(cloud, preset, device)
         row = {name: score_at(nab[part], scores[part], ALARM)["standard"] for name, part in PARTS.items()}
         others = {f"NAB, {key}": value for key, value in score_at(nab, scores, ALARM).items() if key != "standard"}
@@ -74,17 +77,17 @@ def accuracy(nab: list[Series], data: Path, device: str) -> Table:
 
 
 def false_alarms(device: str) -> Table:
-    random, rows = np.random.default_rng(1), []
-    times = np.datetime64("2024-01-01T00:00:00") + 300 * np.arange(NOISE_ROWS)
+    random, rows, (count, length) = np.random.default_rng(1), [], NOISE_SIZES[device]
+    times = np.datetime64("2024-01-01T00:00:00") + 300 * np.arange(length)
     for name, draw in NOISES.items():
-        corpus = [label(str(index), times, draw(random, NOISE_ROWS), []) for index in range(NOISE_SERIES)]
-        for preset in PRESETS if name == "Gaussian" else PRESETS[:1]:
+        corpus = [label(str(index), times, draw(random, length), []) for index in range(count)]
+        for preset in PRESETS[device][: None if name == "Gaussian" else 1]:
             start, alarms = method_of(preset).probation, detect(corpus, preset, device) >= ALARM
             spans = {f"first {stop:,}": alarms[:, start:stop] for stop in YOUNG_ROWS}
             spans |= {"all": alarms[:, start:], f"after {YOUNG_ROWS[-1]:,}": alarms[:, YOUNG_ROWS[-1] :]}
             rates = {span: f"{part.size / part.sum():,.0f}" if part.any() else "none" for span, part in spans.items()}
-            rows.append({"noise": name, "detector": preset, **rates})
-    note = f"Rows for each alarm after the probation, on {NOISE_SERIES} series of {NOISE_ROWS:,} rows, 5 minutes apart."
+            rows.append({"noise": name, "detector": preset, "alarms": int(spans["all"].sum()), **rates})
+    note = f"Rows for each alarm after the probation, on {count} series of {length:,} rows, 5 minutes apart."
     return Table("False alarms", rows, f"{note} The target is 5,000 or more.")
 
 
@@ -94,19 +97,20 @@ def seconds_for(corpus: Sequence[Series], device: str) -> float:
     return time.perf_counter() - start
 
 
-def speed(nab: list[Series]) -> Table:
+def speed(nab: list[Series], device: str) -> Table:
     taxi = [series for series in nab if "nyc_taxi" in series.name]
     with hybrid.use("torch"):
-        on_cpu = seconds_for(taxi, "cpu")
-    cases = {"all of NAB": (nab, statistics.median(seconds_for(nab, "cuda") for _ in range(3)))}
+        cases = {"nyc_taxi, on the CPU": (taxi, seconds_for(taxi, "cpu"))}
+    if device == "cuda":
+        cases["all of NAB"] = nab, statistics.median(seconds_for(nab, device) for _ in range(3))
     rows = [
         {"case": case, "seconds": seconds, "rows/s": sum(len(series.values) for series in corpus) / seconds}
-        for case, (corpus, seconds) in (cases | {"nyc_taxi, on the CPU": (taxi, on_cpu)}).items()
+        for case, (corpus, seconds) in cases.items()
     ]
     return Table("Time of `novelty`", rows, "Warm, from arrays to scores on the host, with construction.")
 
 
 def run(data: Path) -> list[Table]:
-    nab = read_corpus(data / "nab")
-    with hybrid.use("ptx"):
-        return [announced(accuracy(nab, data, "cuda")), announced(speed(nab)), announced(false_alarms("cuda"))]
+    nab, device = read_corpus(data / "nab"), "cuda" if torch.cuda.is_available() else "cpu"
+    with hybrid.use("ptx" if device == "cuda" else "torch"):
+        return [announced(accuracy(nab, data, device)), announced(false_alarms(device)), announced(speed(nab, device))]
