@@ -64,6 +64,8 @@ def test_the_flat_stack_runs_every_product_in_fp8(device, family):
 
 @pytest.mark.parametrize("checkpointed", [False, True])
 def test_from_pretrained_on_our_kernels(device, graphs, checkpointed, tmp_path):
+    if graphs and device.type == "cpu":
+        pytest.skip("takes minutes in the interpreter; other tests replay FP8 on torch's ops")
     build("cpu", "Qwen3", **SIZES).save_pretrained(tmp_path)
     plain, patched = (transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(device).train() for _ in range(2))
     report = hybrid.patch(patched, fp8=True, graphs=graphs)
