@@ -149,9 +149,7 @@ class AnomalyDetector:
 
     def remove(self, names: str | Iterable[str]) -> None:
         """Forgets these series. The others keep their order and their state."""
-        removed = self._known(names)
-        if removed:
-            gone = set(removed)
+        if gone := set(self._known(names)):
             rest = self.select([name for name in self._names if name not in gone])
             self._model, self._state, self._names = rest._model, rest._state, rest._names
 
@@ -295,6 +293,6 @@ def _check_state(method: Method, state: State, series: int) -> None:
     for key, expected in method.new_state([None], [0], torch.device("cpu")).items():
         if key not in state or (state[key].dtype, *state[key].shape) != (expected.dtype, series, *expected.shape[1:]):
             raise ValueError(f"its {key} is absent, or has the wrong type or shape")
-        counts = not expected.is_floating_point() and key != "maxima"  # which have -1 for none
+        counts = not expected.is_floating_point() and key not in method.signed_fields
         if state[key].isnan().any() or (counts and (state[key] < 0).any()):
             raise ValueError(f"its {key} holds impossible values")

@@ -48,6 +48,7 @@ class Method(Protocol):
     models: int  # streams of the model, for each series
     measures_intervals: bool  # between rows; else it reads only their time of day
     allocates_first: bool  # whether, on a GPU, `advance` has all its memory before anything learns
+    signed_fields: tuple[str, ...]  # the state's integers that may be negative
 
     def new_model(self, series: int, seed: int, device: torch.device) -> Any: ...
 

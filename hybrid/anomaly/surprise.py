@@ -16,6 +16,7 @@ from hybrid.htm.modules import HTM
 
 class SurpriseMethod:
     version, probation, measures_intervals, allocates_first = 1, 750, False, False
+    signed_fields: tuple[str, ...] = ()
 
     def __init__(self, preset: Preset) -> None:
         self.preset, self.models = preset, len(preset.members)

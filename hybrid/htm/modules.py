@@ -36,7 +36,25 @@ class Output(NamedTuple):
         return None if self.predicted_cells is None else self.predicted_cells.any(-1)
 
 
-class Model(StateHolder):
+class Streams(StateHolder):
+    """Independent streams of one configuration, each with a row of `state`."""
+
+    _config: Config
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    @property
+    def streams(self) -> int:
+        return self.state.shape[0]
+
+    @property
+    def device(self) -> torch.device:
+        return self.state.device
+
+
+class Model(Streams):
     """What the three modules share. All that they learn is in `state`: bytes, which no change of dtype touches.
 
     It moves and is saved as a buffer is, but is not one: DistributedDataParallel would overwrite it with rank 0's.
@@ -83,18 +101,6 @@ class Model(StateHolder):
     def memory_bytes(cls, config: Config, streams: int = 1) -> int:
         """The state and a call's workspace. Inputs and outputs come on top."""
         return inputs.stream_count(streams) * capacity.stream_bytes(cls.spec_of(config))
-
-    @property
-    def config(self) -> Config:
-        return self._config
-
-    @property
-    def streams(self) -> int:
-        return self.state.shape[0]
-
-    @property
-    def device(self) -> torch.device:
-        return self.state.device
 
     def _counter(self, name: str) -> Tensor:
         return self.state.view(torch.int64)[:, self._offsets[name] // 8].clone()

@@ -21,6 +21,13 @@ def _expect(name: str, tensor: Any, dtype: torch.dtype, shape: tuple[int, ...], 
         raise ValueError(f"{name} must be contiguous")
 
 
+def expect_layout(name: str, tensor: Any, dtype: torch.dtype, shape: list[int], device: torch.device) -> None:
+    """As `_expect`, with one error that states all of it."""
+    found = (tensor.dtype, list(tensor.shape), tensor.device) if isinstance(tensor, Tensor) else None
+    if found != (dtype, shape, device) or not tensor.is_contiguous():
+        raise ValueError(f"{name} must be a contiguous {dtype} tensor of shape {shape} on {device}")
+
+
 def _expect_none(name: str, tensor: Any, why: str) -> None:
     if tensor is not None:
         raise ValueError(f"{name} must be None: {why}")

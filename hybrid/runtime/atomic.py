@@ -4,7 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -56,9 +56,9 @@ def _keep(target: Path, old: Path) -> Path | None:
 
 
 @contextlib.contextmanager
-def all_or_none() -> Iterator[Staging]:
+def all_or_none(new_staging: Callable[[contextlib.ExitStack], Staging] = Staging) -> Iterator[Staging]:
     with contextlib.ExitStack() as cleanup:
-        staging = Staging(cleanup)
+        staging = new_staging(cleanup)
         yield staging
         staging.commit()
 

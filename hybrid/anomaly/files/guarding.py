@@ -77,13 +77,11 @@ class _JournaledStaging(atomic.Staging):
                 os.fsync(file.fileno())
 
 
-@contextlib.contextmanager
-def all_or_none(state: Path | None) -> Iterator[atomic.Staging]:
+def all_or_none(state: Path | None) -> contextlib.AbstractContextManager[atomic.Staging]:
     """As `atomic.all_or_none`, also if the process is killed. The state must be drafted last."""
-    with contextlib.ExitStack() as cleanup:
-        staging = _JournaledStaging(cleanup, _beside(state, "journal")) if state else atomic.Staging(cleanup)
-        yield staging
-        staging.commit()
+    if state is None:
+        return atomic.all_or_none()
+    return atomic.all_or_none(lambda cleanup: _JournaledStaging(cleanup, _beside(state, "journal")))
 
 
 def _recover(journal: Path) -> bool:

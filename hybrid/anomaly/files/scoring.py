@@ -27,6 +27,7 @@ def score(detector: Detector, named: dict[str, tuple[Sheet, Series]], keep_model
             sheet.raw[series.column], sheet.scores[series.column] = np.full((2, len(sheet.new)), np.nan, np.float32)
             sheet.reasons[series.column] = np.zeros(len(sheet.new), np.uint8)
     lengths = {name: len(series.new_rows) for name, (_, series) in named.items()}
+    steady = detector.measures_intervals
     for start, stop in track(_chunks(detector, list(lengths.values()), keep_models), "scoring"):
         names = detector.names
         ended = [name for name in names if lengths.get(name, 0) <= start]
@@ -41,9 +42,7 @@ def score(detector: Detector, named: dict[str, tuple[Sheet, Series]], keep_model
                 rows = series.new_rows[start:stop]
                 counts[index] = len(rows)
                 values[index, : len(rows)] = sheet.values[series.column][rows]
-                seconds[index, : len(rows)] = (
-                    sheet.times.steady(rows) if detector.measures_intervals else sheet.times.wall_clock[rows]
-                )
+                seconds[index, : len(rows)] = sheet.times.steady(rows) if steady else sheet.times.wall_clock[rows]
                 parts.append((index, sheet, series.column, rows))
         found = detector.update(values, seconds, counts)
         assert found.reason is not None

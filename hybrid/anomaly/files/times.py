@@ -35,7 +35,7 @@ class Times(NamedTuple):
     def steady(self, rows: np.ndarray) -> np.ndarray:
         """Seconds that do not jump with summer time, where the file has time zones."""
         clock, order = self.wall_clock[rows], self.order[rows]
-        return np.where(abs(order - clock) < 86_400, order, clock)
+        return np.where(abs(order - clock) < _DAY, order, clock)
 
 
 def unknown(count: int) -> np.ndarray:
@@ -106,9 +106,8 @@ def _without_zone(rest: str) -> tuple[str, int]:
     """What follows the digits of a clock, and its zone's seconds ahead of UTC."""
     if not (zone := _ZONE.search("0" + rest, max(0, len(rest) - 9))):
         return rest, 0
-    return rest[: zone.start() - 1], int(zone[1] + "1") * (3600 * int(zone[2]) + 60 * int(zone[3] or 0)) if zone[
-        1
-    ] else 0
+    ahead = int(zone[1] + "1") * (3600 * int(zone[2]) + 60 * int(zone[3] or 0)) if zone[1] else 0
+    return rest[: zone.start() - 1], ahead
 
 
 def _find_style(table: Table, texts: pa.Array) -> str | None:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hybrid.anomaly.novelty import layout
-from hybrid.anomaly.novelty.layout import BLOCK_ROWS, BLOCKS, HISTORY, INFINITE_WORD, NO_DISTANCE, WIDTHS
+from hybrid.anomaly.novelty.layout import BLOCK_ROWS, BLOCKS, INFINITE_WORD, NO_DISTANCE, WIDTHS
 
 _VIEW_WIDTHS = np.array(layout.VIEW_WIDTHS)[:, None]
 _WIDEST = WIDTHS[-1]
@@ -61,7 +61,7 @@ def of_all_views(
     excess = window_sums(signal, rows, WIDTHS) - np.array(WIDTHS)[:, None] * means
     levels = [np.where(excess == np.inf, excess, np.where(side > 0, side, 0)) for side in (excess, -excess)]
     surprise = window_sums(raws, rows, layout.VIEW_WIDTHS[layout.FIRST_HTM_VIEW :])
-    lags = min(max(age + rows, _WIDEST), HISTORY - _WIDEST)  # longer ones reach no value
+    lags = min(max(age + rows, _WIDEST), layout.LAGS)  # longer ones reach no value
     words = _words(np.concatenate([nearest(signal, minutes, now, lags), *levels, surprise]))
     limits = _VIEW_WIDTHS * floors
     limits[layout.FIRST_HTM_VIEW :] = 0

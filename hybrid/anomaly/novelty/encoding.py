@@ -18,7 +18,7 @@ def encode(
     score: np.ndarray, flags: np.ndarray,
 ) -> int:  # fmt: skip
     """Fills `rows` and `columns` from the front, one for each value that is present, and returns their count."""
-    own, count = Encoder(**dict(zip(layout.ENCODER, state.tolist(), strict=True))), 0
+    own, count = layout.record(layout.ENCODER, state), 0
     for place, (value, given) in enumerate(zip(values.tolist(), seconds.tolist(), strict=True)):
         now = given if math.isfinite(given) else -math.inf
         silence = now - own.last_seconds

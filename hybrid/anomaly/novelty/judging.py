@@ -22,10 +22,10 @@ def score(
     starts = [0, *(1 + np.flatnonzero(rows[1:, _AGE] % BLOCK_ROWS == 0)).tolist()]
     with np.errstate(all="ignore"):  # what is absent is infinite
         for start, stop in zip(starts, [*starts[1:], len(rows)], strict=True):
-            block, raws = [_record(layout.ROW, row) for row in rows[start:stop]], anomalies[start:stop]
+            block, raws = [layout.record(layout.ROW, row) for row in rows[start:stop]], anomalies[start:stop]
             if not block[0].age:
                 tally[:], history[:], maxima[:] = 0, np.inf, layout.NO_DISTANCE
-            own = _record(layout.TALLY, tally)
+            own = layout.record(layout.TALLY, tally)
             means, fours, words = _measure(own, tally[RAWS], history, minutes, block, raws)
             by_kind = np.add.reduceat(distances.evidence(words, maxima, int(block[0].age)), _KINDS).T
             for row, mean, four, raw, kinds in zip(block, means, fours, raws, by_kind, strict=True):
@@ -40,10 +40,6 @@ def score(
                     found, reason = layout.OUTAGE_SCORE, Reason.OUTAGE
                 scores[:, int(row.place)], reasons[int(row.place)] = (found, raw), reason
             tally[: len(layout.TALLY)] = list(vars(own).values())
-
-
-def _record(names: tuple[str, ...], numbers: np.ndarray) -> Record:
-    return Record(**dict(zip(names, numbers.tolist(), strict=False)))
 
 
 def _continued(ring: np.ndarray, age: int, new: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from torch import Tensor
 from hybrid.anomaly.novelty import layout
 from hybrid.anomaly.results import OF_RATE, Reason
 from hybrid.ptx.shipped import shipped
+from hybrid.runtime.strides import ceil_div
 
 _SERIES_A_BLOCK = 32  # of the encoder: small blocks spread a few series over the GPU
 _THREADS = 192  # of a series' block: three passes of seven lags each cover them all
@@ -56,7 +57,7 @@ def _plan(name: str, blocks: int, threads: int, series: int, rows: int) -> Calla
 
 
 def plan_encode(encoder: Tensor, values: Tensor, *rest: Any) -> Callable[..., Tensor]:
-    return _plan("encode", -(-len(values) // _SERIES_A_BLOCK), _SERIES_A_BLOCK, *values.shape)
+    return _plan("encode", ceil_div(len(values), _SERIES_A_BLOCK), _SERIES_A_BLOCK, *values.shape)
 
 
 def plan_score(*tensors: Tensor) -> Callable[..., Tensor]:

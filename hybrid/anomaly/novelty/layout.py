@@ -1,8 +1,10 @@
 """The sizes, settings and state that the reference and the PTX both read. Saved detectors depend on all of them."""
 
 import math
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 
 from hybrid.anomaly.interface import State
@@ -61,6 +63,11 @@ SHAPES: dict[str, tuple[Any, ...]] = {
     "minutes": (torch.int32, HISTORY),
     "maxima": (torch.int32, VIEWS, BLOCKS),
 }
+
+
+def record(names: tuple[str, ...], numbers: np.ndarray) -> SimpleNamespace:
+    """The first `numbers` as Python floats, by name."""
+    return SimpleNamespace(**dict(zip(names, numbers.tolist(), strict=False)))
 
 
 def new_state(ranges: list[list[float] | None], probations: list[int], device: torch.device) -> State:

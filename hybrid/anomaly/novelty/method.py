@@ -29,6 +29,7 @@ _ROW_BYTES = 160  # of a row's inputs, outputs and what the launches hand on
 
 class NoveltyMethod:
     version, probation, models, measures_intervals, allocates_first = 2, 64, 1, True, True
+    signed_fields: tuple[str, ...] = ("maxima",)  # which have -1 for none
 
     def new_model(self, series: int, seed: int, device: torch.device) -> TemporalMemory:
         return TemporalMemory(CONFIG, streams=series, seed=seed, device=device)

@@ -11,6 +11,7 @@ from torch import Tensor
 from hybrid.anomaly.novelty import encoding, judging, launches, layout
 from hybrid.core.op import define_op
 from hybrid.core.samples import Make
+from hybrid.htm.op_checks import expect_layout
 from hybrid.htm.reference import editing
 
 
@@ -19,7 +20,9 @@ def _check(names: tuple[str, ...], *tensors: Any) -> None:
     if not isinstance(given["rows"], Tensor) or given["rows"].ndim != 3:
         raise TypeError("rows must be a tensor of three dimensions")
     (series, rows, _), device = given["rows"].shape, given["rows"].device
-    expected = {name: (dtype, series, *shape) for name, (dtype, *shape) in layout.SHAPES.items()} | {
+    expected: dict[str, tuple[Any, ...]] = {
+        name: (dtype, series, *shape) for name, (dtype, *shape) in layout.SHAPES.items()
+    } | {
         **dict.fromkeys(("values", "seconds"), (torch.float64, series, rows)),
         **dict.fromkeys(("lengths", "counts"), (torch.int64, series)),
         "rows": (torch.float64, series, rows, len(layout.ROW)),
@@ -29,11 +32,9 @@ def _check(names: tuple[str, ...], *tensors: Any) -> None:
         "flags": (torch.uint8, 2, series, rows),
     }
     for name, tensor in given.items():
-        found = (tensor.dtype, *tensor.shape) if isinstance(tensor, Tensor) else None
-        fits = found == expected[name] and tensor.device == device and tensor.is_contiguous()
-        if not fits and (name != "lengths" or tensor is not None):
+        if tensor is not None or name != "lengths":
             dtype, *shape = expected[name]
-            raise ValueError(f"{name} must be a contiguous {dtype} tensor of shape {shape} on {device}")
+            expect_layout(name, tensor, dtype, shape, device)
 
 
 def outputs_for(values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:

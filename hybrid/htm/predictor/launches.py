@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hybrid.htm.predictor.layout import HISTORY_AT, Spec
 from hybrid.ptx.shipped import shipped
-from hybrid.runtime.strides import round_up
+from hybrid.runtime.strides import ceil_div, round_up
 
 _THREADS = 256  # with 32 buckets and the default HTM, a thread then has all its ten loads in flight at once
 
@@ -56,7 +56,7 @@ def plan(state: Tensor, columns: Tensor, *args: Any) -> Callable[..., Tensor]:
         rows = columns
         if select is not None:
             rows = columns.new_empty(2 * items)
-            select.launch(round_up(items, _THREADS) // _THREADS, _THREADS, columns, cells, rows, items)
+            select.launch(ceil_div(items, _THREADS), _THREADS, columns, cells, rows, items)
         walk.launch(streams * horizons, block, state, rows, *tensors, steps, int(learn))
         return state
 

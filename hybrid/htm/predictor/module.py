@@ -12,18 +12,17 @@ from torch import Tensor
 
 from hybrid.htm import capacity, checkpoint, inputs
 from hybrid.htm.config import Config
-from hybrid.htm.modules import Integers, Output
+from hybrid.htm.modules import Integers, Output, Streams
 from hybrid.htm.predictor import arguments
 from hybrid.htm.predictor.forecast import Forecast
 from hybrid.htm.predictor.layout import AGE, FORMAT_VERSION, LABEL, RANGE, fields
 from hybrid.htm.predictor.ops import predictor_steps
 from hybrid.runtime import checkpointing
-from hybrid.runtime.module_parts import StateHolder
 
 Bound = float | Sequence[float] | Tensor | None
 
 
-class Predictor(StateHolder):
+class Predictor(Streams):
     """Forecasts for many independent streams. `Predictor(model.config, model.streams, low=0, high=100, horizons=5)`.
 
     All that it learns is in `state`, which moves and is saved as an HTM's is.
@@ -69,20 +68,8 @@ class Predictor(StateHolder):
         capacity.check_room(each, streams, device, "contexts, buckets or the number of horizons")
 
     @property
-    def config(self) -> Config:
-        return self._config
-
-    @property
     def horizons(self) -> tuple[int, ...]:
         return self._horizons
-
-    @property
-    def streams(self) -> int:
-        return self.state.shape[0]
-
-    @property
-    def device(self) -> torch.device:
-        return self.state.device
 
     def forward(
         self,

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hybrid.core.op import define_op
 from hybrid.core.samples import Make
+from hybrid.htm.op_checks import expect_layout
 from hybrid.htm.predictor import launches, reference
 from hybrid.htm.predictor.layout import Spec, fields
 
@@ -33,11 +34,8 @@ def _check(*args: Any) -> None:
         ("resets", resets, torch.bool, [streams, steps]),
         ("probabilities", probabilities, torch.float32, [streams, steps, horizons, sizes.buckets]),
     ):
-        if tensor is None and name != "probabilities":
-            continue
-        found = (tensor.dtype, list(tensor.shape), tensor.device) if isinstance(tensor, Tensor) else None
-        if found != (dtype, shape, state.device) or not tensor.is_contiguous():
-            raise ValueError(f"{name} must be a contiguous {dtype} tensor of shape {shape} on {state.device}")
+        if tensor is not None or name == "probabilities":
+            expect_layout(name, tensor, dtype, shape, state.device)
     if state.data_ptr() % 16:
         raise ValueError("state must start at a multiple of 16 bytes")
 

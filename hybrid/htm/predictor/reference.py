@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hybrid.htm.predictor.layout import Spec, fields
+from hybrid.htm.reference import editing
 
 _MISSING, _INVALID = -1, -2
 _CUBIC = 0x0A200000, 0x3B200000, 0xB1000000  # 2^-x = 1 - x (c - x (b - x a)) from 0 to 1, with 32 bits of fraction
@@ -98,20 +99,18 @@ def run_steps(
     learn: bool,
 ) -> None:
     streams, steps, horizons, _ = probabilities.shape
-    new_state, results = state.cpu(), probabilities.cpu()
-    views = {name: view.numpy() for name, view in fields(new_state, spec).items()}
-    for stream, length in enumerate([steps] * streams if lengths is None else lengths.clamp(max=steps).tolist()):
-        if length <= 0:
-            continue
-        part = stream, slice(length)
-        rows = selected_rows(columns[part].cpu().numpy(), None if cells is None else cells[part].cpu().numpy(), spec)
-        targets = np.full(length, np.nan) if values is None else values[part].cpu().numpy()
-        starts = np.zeros(length, bool) if resets is None else resets[part].cpu().numpy()
-        for which in range(horizons):
-            record = {name: view[stream, which, ...] for name, view in views.items()}
-            _walk(record, rows, targets, starts, results.numpy()[stream, :, which], spec, learn)
-    for tensor, written in ((state, new_state), (probabilities, results)):
-        if tensor.is_cpu:
-            torch.autograd.graph.increment_version(tensor)
-        else:
-            tensor.copy_(written)
+    if not streams:  # numpy gives an empty array no strides to take views by
+        return
+    with editing(state, probabilities) as (records, results):
+        views = {name: view.numpy() for name, view in fields(torch.from_numpy(records), spec).items()}
+        for stream, length in enumerate([steps] * streams if lengths is None else lengths.clamp(max=steps).tolist()):
+            if length <= 0:
+                continue
+            part = stream, slice(length)
+            firing = None if cells is None else cells[part].cpu().numpy()
+            rows = selected_rows(columns[part].cpu().numpy(), firing, spec)
+            targets = np.full(length, np.nan) if values is None else values[part].cpu().numpy()
+            starts = np.zeros(length, bool) if resets is None else resets[part].cpu().numpy()
+            for which in range(horizons):
+                record = {name: view[stream, which, ...] for name, view in views.items()}
+                _walk(record, rows, targets, starts, results[stream, :, which], spec, learn)
