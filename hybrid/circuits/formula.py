@@ -58,7 +58,7 @@ class Formula:
             root = diagram.add_to(graph, self._decide(diagram, uses))
         except Refusal as refusal:
             raise CircuitError(refusal.cause) from None
-        return Circuit(lay_out(graph, root, graph.below(root)))
+        return Circuit(lay_out(graph, root))
 
     def _uses(self) -> Counter["Formula"]:
         uses, pending = Counter([self]), [self]

@@ -61,6 +61,11 @@ class Graph:
         ]
         return self._add(OR, tuple(children), whole, line)
 
+    def padded(self, node: int, scope: int, line: int) -> int:
+        """The node, and (v or not v) for each variable of the scope that it does not mention."""
+        missing = scope ^ self.scopes[node]
+        return self._product((node, self._tautology(missing, line)), scope, line) if missing else node
+
     def either(self, children: Sequence[int], line: int) -> int:
         """The OR of nodes. Those of a smooth circuit need no padding, which saves most of the work."""
         scopes = self.scopes
@@ -119,12 +124,13 @@ class Graph:
         self.lines.append(line)
         return len(self.lines) - 1
 
-    def below(self, root: int) -> list[int]:
-        """The ANDs and ORs that the root depends on, itself included, children first."""
-        used = bytearray(root + 1)
-        used[root] = True
+    def below(self, *roots: int) -> list[int]:
+        """The ANDs and ORs that the roots depend on, themselves included, children first."""
+        used = bytearray(max(roots) + 1)
+        for root in roots:
+            used[root] = True
         gates = []
-        for node in range(root, TRUE, -1):
+        for node in range(max(roots), TRUE, -1):
             if used[node] and (children := self.children[node]):
                 gates.append(node)
                 for child in children:

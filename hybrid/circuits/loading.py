@@ -41,13 +41,11 @@ def load(path: str | os.PathLike[str], num_vars: int | None = None) -> Circuit:
             read_comments(comments, weights, cnf.num_vars)
             table = weights.table(cnf.num_vars, graph.num_vars)  # its errors come before the slow step
             root = compile_cnf(cnf.clauses, graph, path)
-            gates = graph.below(root)
         else:
             graph, root = _read_compiled(first, lines, num_vars, path)
-            gates = graph.below(root)
-            refute_determinism(graph, root, gates)
+            refute_determinism(graph, root, graph.below(root))
             table = None
-    circuit = Circuit(lay_out(graph, root, gates))
+    circuit = Circuit(lay_out(graph, root))
     circuit.weights = table
     return circuit
 

@@ -15,4 +15,4 @@ def one_hot_layout(num_vars: int) -> Layout:
         ]
         groups = merged + groups[2 * len(merged) :]
     root = groups[0][0] if groups else FALSE
-    return lay_out(graph, root, graph.below(root))
+    return lay_out(graph, root)

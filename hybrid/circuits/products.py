@@ -11,16 +11,17 @@ ZERO, ONE, FIRST_LITERAL = 0, 1, 2
 
 
 class Products(NamedTuple):
-    """The nodes are zero, one, the positive literals, the negative ones, and the sums, of which the root is last."""
+    """The nodes are zero, one, the positive literals, the negative ones, and the sums, of which the roots are last."""
 
     owners: np.ndarray  # by term: the sum that it belongs to
     pairs: np.ndarray  # by term: its two factors
-    levels: np.ndarray  # by node
+    levels: np.ndarray  # by node: above those of its factors. The roots have the highest to themselves.
+    roots: int = 1
 
 
 class _Writer:
-    def __init__(self, leaves: int) -> None:
-        self.levels, self.widths = [0] * leaves, [0] * leaves
+    def __init__(self, levels: list[int]) -> None:
+        self.levels, self.widths = levels, [0] * len(levels)
         self.factors: list[int] = []
         self._products: dict[tuple[int, int], int] = {}
 
@@ -39,7 +40,7 @@ class _Writer:
 
     def pair(self, factors: list[int]) -> tuple[int, int]:
         """Two nodes with this product. Multiplying the shallowest first adds the fewest levels."""
-        if len(factors) == 3:  # mostly an SDD's prime, sub and padding, of which the last two recur together
+        if len(factors) == 3:  # mostly a decision's literal, child and padding, of which the last two recur together
             return factors[0], self.product((factors[1], factors[2]))
         if len(factors) < 3:
             return factors[0], factors[1] if len(factors) == 2 else ONE
@@ -50,24 +51,27 @@ class _Writer:
             heapq.heapreplace(heap, (levels[node], node))
         return heap[0][1], heap[1][1]
 
+    def finish(self, roots: list[tuple[int, int]]) -> Products:
+        top = 1 + max(self.levels)
+        for pair in roots:
+            self.levels[self.sum([*pair])] = top
+        owners = np.repeat(np.arange(len(self.widths)), self.widths)
+        return Products(owners, np.array(self.factors).reshape(-1, 2), np.array(self.levels), len(roots))
 
-def as_products(graph: Graph, root: int, gates: list[int], variables: list[int], mentioned: set[int]) -> Products:
-    """The root gains (v or not v) for each of `variables` that it does not mention."""
-    writer = _Writer(FIRST_LITERAL + 2 * len(variables))
-    nodes, absent = {FALSE: ZERO, TRUE: ONE}, []
+
+def as_products(graph: Graph, roots: list[int], variables: list[int]) -> Products:
+    """Each root must mention each of `variables`, which are numbered anew in their order."""
+    writer = _Writer([0] * (FIRST_LITERAL + 2 * len(variables)))
+    nodes = {FALSE: ZERO, TRUE: ONE}
     for positive, variable in enumerate(variables, FIRST_LITERAL):
-        negative = positive + len(variables)
-        if variable in mentioned:
-            nodes[graph.literals[variable]], nodes[graph.literals[-variable]] = positive, negative
-        else:
-            absent.append(writer.sum([positive, ONE, negative, ONE]))
+        nodes[graph.literals[variable]], nodes[graph.literals[-variable]] = positive, positive + len(variables)
 
     pairs: dict[int, tuple[int, int]] = {}  # an AND is a term of each OR above it, and a node only below an AND
 
     def as_nodes(children: tuple[int, ...]) -> list[int]:
         return [nodes[child] if child in nodes else writer.product(pairs[child]) for child in children]
 
-    for gate in gates:
+    for gate in graph.below(*roots):
         if graph.kinds[gate] == AND:
             pairs[gate] = writer.pair(as_nodes(graph.children[gate]))
         else:
@@ -75,6 +79,20 @@ def as_products(graph: Graph, root: int, gates: list[int], variables: list[int],
             for child in graph.children[gate]:
                 factors += pairs.get(child) or (nodes[child], ONE)
             nodes[gate] = writer.sum(factors)
-    writer.sum([*writer.pair(as_nodes((root,)) + absent)])
-    owners = np.repeat(np.arange(len(writer.widths)), writer.widths)
-    return Products(owners, np.array(writer.factors).reshape(-1, 2), np.array(writer.levels))
+    return writer.finish([pairs.get(root) or (nodes[root], ONE) for root in roots])
+
+
+def covering(values: Products, columns: np.ndarray, num_vars: int) -> Products:
+    """The same roots over all variables, of which they had these columns. Each gains (v or not v) for the others."""
+    absent = np.setdiff1d(np.arange(num_vars), columns) + FIRST_LITERAL
+    if not len(absent):
+        return values
+    sums = np.arange(FIRST_LITERAL + 2 * len(columns), len(values.levels))
+    literals = np.append(columns, columns + num_vars) + FIRST_LITERAL
+    renamed = np.concatenate([[ZERO, ONE], literals, sums + 2 * len(absent)]).astype(np.int64)
+    writer = _Writer([0] * 2 * len(absent) + values.levels.tolist())
+    free = [writer.sum([positive, ONE, positive + num_vars, ONE]) for positive in absent.tolist()]
+    padding = writer.product(writer.pair(free)) if len(free) > 1 else free[0]
+    added = writer.finish([(root, padding) for root in renamed[-values.roots :].tolist()])
+    owners, pairs = np.append(renamed[values.owners], added.owners), np.vstack([renamed[values.pairs], added.pairs])
+    return added._replace(owners=owners, pairs=pairs)

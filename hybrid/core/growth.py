@@ -12,6 +12,7 @@ from hybrid.core.signatures import Function, by_position
 class Growth(NamedTuple):
     added: tuple[str, ...] = ()  # the last parameters
     is_new_form: Function | None = None  # of the arguments: whether the older ones are used in a new way
+    hints: tuple[str, ...] = ()  # those of `added` that only save work, and that an older kernel can do without
 
 
 class Older:
@@ -55,7 +56,7 @@ class Older:
 
     def _obstacle(self, args: Sequence[Any]) -> str | None:
         for name, value in zip(self.defaults, args[len(self.parameters) :], strict=True):
-            if not self.is_default(name, value):
+            if name not in self.growth.hints and not self.is_default(name, value):
                 return f"it does not take {name}"
         new = self.growth.is_new_form and self.growth.is_new_form(*args)
         return "it was written for the op's older form" if new else None

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from hybrid import circuits, weights
 from hybrid.circuits import layout
-from hybrid.circuits.queries import launches, reference
+from hybrid.circuits.queries import reference, shapes
 from tests.circuits.formulas import WRITERS, X1_OR_X2, as_d4, decisions, model_weights, random_models
 
 EXACT = {"rtol": 1e-12, "atol": 1e-12}
@@ -69,14 +69,6 @@ def test_gradcheck(load_text, on):
     assert torch.autograd.gradcheck(lambda *both: circuit.mpe(*both)[0], tables)
     queries = [[[1, -6]], [[-2, 0]], [[3, 4]]]
     assert torch.autograd.gradcheck(lambda *both: circuit.probability(weights.WeightTable(*both), queries), tables)
-
-
-def test_second_derivatives_raise(load_text):
-    circuit, x = load_text(X1_OR_X2), torch.randn(2, requires_grad=True)
-    (gradient,) = torch.autograd.grad(circuit.log_wmc(x, -x), x, create_graph=True)
-    for result in (gradient, circuit.marginals(x, -x)):
-        with pytest.raises(NotImplementedError, match="no second derivative"):
-            (result + x).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -183,7 +175,7 @@ def test_bad_arguments_are_named(load_text):
 @pytest.mark.parametrize("batch", [(), (0,), (3, 0), (2, 5), (701,)])
 def test_any_batch_in_chunks(batch, monkeypatch, on):
     monkeypatch.setattr(reference, "CHUNK_VALUES", 100)
-    monkeypatch.setattr(launches, "SCRATCH_BYTES", 1000)
+    monkeypatch.setattr(shapes, "SCRATCH_BYTES", 1000)
     device = on
     circuit = circuits.exactly_one(3).to(device)
     true = torch.randn(3, *batch, device=device).movedim(0, -1).requires_grad_()

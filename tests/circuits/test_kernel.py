@@ -1,5 +1,8 @@
 """The op behind every question: which form runs, and the contract of an op."""
 
+import functools
+import math
+import operator
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hybrid
 from hybrid import circuits, weights
-from hybrid.circuits.queries import launches
+from hybrid.circuits.queries import launches, reference, semirings, shapes
 from hybrid.circuits.queries.gradient import circuit_gradient
 from hybrid.circuits.queries.ops import circuit_evaluate
 from hybrid.core import planning
@@ -32,6 +35,45 @@ def test_the_forms_give_the_same_bits_for_a_row_in_any_batch(ptx_device):
                 assert_same_bits(other, found[0])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("variant", ["shared", "block", "grid"])
+def test_rows_that_plain_numbers_lose_are_done_again(dtype, variant, ptx_device, monkeypatch):
+    monkeypatch.setattr(launches, "LEAST_PAIRED_TERMS", 0)
+    circuit = circuits.exactly_one(20).to(ptx_device)
+    sizes = torch.tensor([1, 10, 1, 60, 300, 1, 1e4, 1e7, 1], device=ptx_device)[:, None].repeat(9, 1)
+    true, false = (Make(ptx_device, dtype)(2, 81, 20) * sizes).clamp_max(sizes / 2)
+    true[:, 0] = -math.inf
+    first = launches.first_semiring(reference.Call(*circuit._arguments(true, false)))
+    assert first is (semirings.PAIRED if dtype == torch.float32 else semirings.PLAIN)
+    with hybrid.use(f"ptx:{variant}"):
+        total, flows = circuit_evaluate(*circuit._arguments(true, false))
+        alone = [circuit_evaluate(*circuit._arguments(true[row], false[row])) for row in (0, 3, 6)]
+    odds = true.double() - false.double()
+    assert_close(total, (false.double().sum(1) + odds.logsumexp(1)).to(dtype))
+    small = torch.finfo(dtype).tiny
+    assert_close(flows[0], odds.softmax(1).to(dtype), rtol=1e-5 if dtype == torch.float32 else 1e-11, atol=small)
+    for row, found in zip((0, 3, 6), alone, strict=True):
+        assert_same_bits(list(found), [total[row], flows[:, row]])
+
+
+@pytest.mark.parametrize(("choices", "slot_type"), [(9000, torch.int16), (12000, torch.int32)], ids=["16", "32"])
+def test_slots_beyond_15_bits(choices, slot_type, ptx_device, monkeypatch):
+    monkeypatch.setattr(launches, "MOST_PLAIN_VARIABLES", choices)
+    circuit = circuits.exactly_one(choices).to(ptx_device)
+    assert circuit._layout.records.dtype == slot_type
+    # The first row suits plain numbers, and the second does not.
+    true = Make(ptx_device, torch.float64)(2, choices) / 9 + torch.tensor([[0], [-2000]], device=ptx_device)
+    for variant in ("block", "grid"):
+        with hybrid.use(f"ptx:{variant}"):
+            assert_close(circuit.marginals(true, torch.zeros_like(true)), true.softmax(1), rtol=1e-11, atol=0)
+
+
+def test_the_op_still_takes_the_first_releases_arguments(on):
+    circuit, tables = circuits.exactly_one(9).to(on), Make(on)(2, 3, 9)
+    arguments = circuit._arguments(*tables)
+    assert_same_bits(list(circuit_evaluate(*arguments[:8])), list(circuit_evaluate(*arguments)))
+
+
 def test_ties_give_one_model_and_the_same_as_the_reference(on):
     circuit, equal = circuits.exactly_one(70).to(on), torch.zeros(70, device=on)
     assignment = circuit.mpe(equal, equal)[1]
@@ -40,13 +82,13 @@ def test_ties_give_one_model_and_the_same_as_the_reference(on):
 
 
 def test_teams_share_the_multiprocessors_evenly_when_scratch_is_short():
-    job = launches.Job(rows=1024, row_bytes=356 << 10, levels=39, nodes=45_552, terms=176_952, gpu=None)
-    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (32, 1024, 16, 8)  # not 22 teams of 6
+    job = shapes.Job(1024, word_bytes=356 << 10, levels=39, nodes=45_552, terms=176_952, most_threads=1024, gpu=None)
+    assert shapes.SHAPES["grid"](job, lambda *launch: 132) == (32, 1024, 16, 8)  # not 22 teams of 6
 
 
 def test_one_row_of_a_wide_circuit_is_spread_over_the_gpu():
-    job = launches.Job(rows=1, row_bytes=2 << 20, levels=39, nodes=238_579, terms=1_250_584, gpu=None)
-    assert launches.SHAPES["grid"](job, lambda *launch: 132) == (1, 128, 1, 132)
+    job = shapes.Job(1, word_bytes=2 << 20, levels=39, nodes=238_579, terms=1_250_584, most_threads=1024, gpu=None)
+    assert shapes.SHAPES["grid"](job, lambda *launch: 132) == (1, 128, 1, 132)
 
 
 def test_the_form_follows_the_size(ptx_device):
@@ -57,7 +99,9 @@ def test_the_form_follows_the_size(ptx_device):
         )
 
     assert chosen(10, 1000).variant == "shared"
-    few_fit = chosen(1500, 2000)
+    assert chosen(1500, 2000).variant == "shared"  # one row at a time, but its levels are wide
+    chain = functools.reduce(operator.xor, map(circuits.variable, range(1, 2001))).compile().to(ptx_device)
+    few_fit = hybrid.explain(circuit_evaluate, *chain._arguments(*torch.zeros(2, 2000, 2000, device=ptx_device)))
     assert few_fit.variant != "shared" and "too few of the rows" in few_fit.rejected["ptx:shared"]
     narrow, wide = chosen(4000, 1), chosen(4000, 2000)
     assert narrow.variant == "block" and "bytes of shared memory" in narrow.rejected["ptx:shared"]
@@ -85,8 +129,7 @@ def test_one_graph_forward_and_backward(backend, dynamic, ptx_device):
     got, expected = compiled(logits), step(logits)
     assert_close(got, expected)
     assert_close(*(torch.autograd.grad(out[0], logits) for out in (got, expected)))
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        compiled(logits)[1].sum().backward()
+    assert_close(*(torch.autograd.grad(run(logits)[1].square().sum(), logits) for run in (compiled, step)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

@@ -11,6 +11,7 @@ from examples.launch_ptx import SAXPY
 from hybrid import ptx
 from hybrid.anomaly.novelty import launches as novelty_launches
 from hybrid.circuits.queries import launches as circuit_launches
+from hybrid.circuits.queries.semirings import DUAL, LARGEST, PAIRED, PLAIN, WIDE
 from hybrid.htm import Config, launches, teams
 from hybrid.ptx import shipped
 from hybrid.ptx.assembler import assemblers, fit
@@ -25,9 +26,9 @@ def builds(path):
     """The sets of defines to assemble a file with."""
     if path.parent.name == "circuits":
         return [
-            circuit_launches.defines(dtype, shared, tile_rows)
-            for dtype in (torch.float32, torch.float64)
-            for shared, tile_rows in ((False, 32), (True, 1))
+            circuit_launches.defines(semiring, torch.float32 if semiring is PAIRED else torch.float64, *form)
+            for semiring in (PLAIN, PAIRED, WIDE, DUAL, LARGEST)
+            for form in ((False, 32), (True, 16))
         ]
     if path.parent.name == "novelty":
         return [novelty_launches.defines()]

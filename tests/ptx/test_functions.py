@@ -27,13 +27,13 @@ def test_shipped_functions_use_nothing_of_their_callers(path, as_written):
     assert assemble(path).resources()
 
 
-@pytest.mark.parametrize("reach", ["mov.u64 %at, %slots;", "ld.param.u64 %at, [starts];"])
+@pytest.mark.parametrize("reach", ["mov.u64 %at, %scratch;", "ld.param.u64 %at, [starts];"])
 def test_a_function_that_reaches_out_is_named(reach, as_written, tmp_path):
-    file = shutil.copytree(shipped.ROOT, tmp_path / "kernels") / "circuits" / "node.ptx"
+    file = shutil.copytree(shipped.ROOT, tmp_path / "kernels") / "circuits" / "slot.ptx"
     lines = file.read_text().splitlines()
     index = next(index for index, line in enumerate(lines) if "mad.wide" in line)
     file.write_text("\n".join([*lines[:index], reach, *lines[index:]]))
-    with pytest.raises(ptx.PtxError, match=rf"node\.ptx:{index + 1}: error: Unknown symbol"):
+    with pytest.raises(ptx.PtxError, match=rf"slot\.ptx:{index + 1}: error: Unknown symbol"):
         assemble(file.with_name("evaluate.ptx"))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from hybrid.circuits.decisions import Decisions
 from hybrid.circuits.graph import FALSE, TRUE, Graph
 from hybrid.circuits.text import CircuitError, Line, Refusal, content_lines, integers, naming, read_text, unexpected
 
@@ -18,30 +19,28 @@ def read_nodes(lines: Iterator[Line], graph: Graph, rename: Callable[[int], int]
     header = integers(line, words)
     if len(header) != 1 or header[0] < 1:
         raise unexpected(line, words, "'sdd count' with a count of 1 or more")
-    nodes: dict[int, int] = {}
-    node = FALSE
+    decisions, names = Decisions(graph), set[int]()
     for line, words in lines:
         kind, numbers = words[0], integers(line, words)
         if kind == b"D" and len(numbers) >= 3:
             if len(numbers) - 3 != 2 * numbers[2]:
                 raise Refusal(line, f"{numbers[2]} elements need {2 * numbers[2]} ids, but it has {len(numbers) - 3}")
-            try:
-                children = [nodes[child] for child in numbers[3:]]
-            except KeyError as error:
-                raise Refusal(line, f"child {error} is not an earlier node: it dangles or is a cycle") from None
-            node = graph.disjoin(zip(children[::2], children[1::2], strict=True), line)
+            if not names.issuperset(children := numbers[3:]):
+                child = next(child for child in children if child not in names)
+                raise Refusal(line, f"child {child} is not an earlier node: it dangles or is a cycle")
+            decisions.add_decision(numbers[0], numbers[1], children, line)
         elif kind == b"L" and len(numbers) == 3:
-            node = graph.literal(rename(numbers[2]), line)
+            decisions.add_terminal(numbers[0], graph.literal(rename(numbers[2]), line))
         elif kind in (b"T", b"F") and len(numbers) == 1:
-            node = TRUE if kind == b"T" else FALSE
+            decisions.add_terminal(numbers[0], TRUE if kind == b"T" else FALSE)
         else:
             raise unexpected(line, words, "'F id', 'T id', 'L id vtree literal' or 'D id vtree count elements'")
-        if numbers[0] in nodes:
+        if numbers[0] in names:
             raise Refusal(line, f"node {numbers[0]} is defined twice")
-        nodes[numbers[0]] = node
-    if len(nodes) != header[0]:
-        raise Refusal(line, f"the header declares {header[0]} nodes, but the file has {len(nodes)}")
-    return node
+        names.add(root := numbers[0])
+    if len(names) != header[0]:
+        raise Refusal(line, f"the header declares {header[0]} nodes, but the file has {len(names)}")
+    return decisions.build()[root]
 
 
 def _variable_count(path: Path, num_vars: int | None) -> int:

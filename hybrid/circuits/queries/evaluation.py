@@ -1,100 +1,143 @@
 """A layout on whole tables: the op, the variables that its program leaves out, and autograd."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hybrid.circuits.layout import Layout
+from hybrid.circuits.layout import Layout, covering_layout
 from hybrid.circuits.queries.gradient import circuit_gradient
 from hybrid.circuits.queries.ops import circuit_evaluate
-from hybrid.circuits.queries.reference import is_bad_weight, shares, where_defined
+from hybrid.circuits.queries.reference import is_bad_weight, where_defined
+from hybrid.circuits.queries.semirings import QUESTIONS, Answer
 from hybrid.core import choice as choices
 
+_WITH_FREE_VARIABLES = ("count", "flows", "best")  # the questions that need no program over every variable
 
-def arguments(layout: Layout, log_true: Tensor, log_false: Tensor, question: str) -> tuple[Any, ...]:
+
+def arguments(layout: Layout, true: Tensor, false: Tensor, question: str, given: Tensor | None) -> tuple[Any, ...]:
     """Those of `circuit_evaluate`."""
     if layout.columns is not None:
-        log_true, log_false = log_true[..., layout.columns], log_false[..., layout.columns]
-    return log_true, log_false, *layout.program, question
+        true, false = true[..., layout.columns], false[..., layout.columns]
+    return true, false, *layout.program, question, given, layout.num_roots, layout.schedule, layout.records
 
 
-def evaluate(layout: Layout, log_true: Tensor, log_false: Tensor, question: str) -> tuple[Tensor, Tensor]:
-    """As `circuit_evaluate`, with a total that is differentiable once."""
-    if not (torch.is_grad_enabled() and (log_true.requires_grad or log_false.requires_grad)):
-        return _evaluate(layout, log_true, log_false, question)
-    if log_false is log_true:  # torch.compile mistakes the gradient of a tensor that is passed twice
-        log_false = log_false.clone()
-    return _Evaluate.apply(log_true, log_false, layout, "best" if question == "best" else "flows")
-
-
-def refusing_gradient(flows: Tensor, total: Tensor) -> Tensor:
-    """The flows depend on the tables, as the total does. This keeps autograd from taking them for constants."""
-    return _RefuseGradient.apply(flows, total) if torch.is_grad_enabled() and total.requires_grad else flows
-
-
-def _evaluate(layout: Layout, true: Tensor, false: Tensor, question: str) -> tuple[Tensor, Tensor]:
-    total, flows = circuit_evaluate(*arguments(layout, true, false, question))
+def evaluate(
+    layout: Layout,
+    true: Tensor,
+    false: Tensor,
+    question: str,
+    given: Tensor | None = None,
+    op: Callable = circuit_evaluate,
+) -> tuple[Tensor, Tensor]:
+    """As `circuit_evaluate`, over all variables."""
+    if question not in _WITH_FREE_VARIABLES:
+        layout = covering_layout(layout)
+    total, flows = op(*arguments(layout, true, false, question, given))
     if layout.columns is None:
         return total, flows
     # A variable that the program leaves out is free.
-    either = torch.maximum(true, false) if question == "best" else torch.logaddexp(true, false)
+    answer = QUESTIONS[question].answer
+    either = torch.maximum(true, false) if answer is Answer.MODELS else torch.logaddexp(true, false)
     total = (total + either.index_fill(-1, layout.columns, 0).sum(-1, dtype=torch.float64)).to(true.dtype)
     total = total.masked_fill((is_bad_weight(true) | is_bad_weight(false)).any(-1), math.nan)
-    if question == "count":
+    if answer is Answer.NOTHING:
         return total, flows
-    free = torch.stack([true > false, true <= false]).to(true.dtype) if question == "best" else shares(true, false)
+    if answer is Answer.MODELS:
+        free = torch.stack([true > false, true <= false]).to(true.dtype)
+    else:
+        free = torch.stack([true - false, false - true]).sigmoid()
     return total, where_defined(free.index_copy(-1, layout.columns, flows), total)
 
 
-class _Evaluate(torch.autograd.Function):
+def differentiable(layout: Layout, true: Tensor, false: Tensor, question: str) -> tuple[Tensor, Tensor]:
+    """As `evaluate`, with gradients through the totals and the flows."""
+    if not (torch.is_grad_enabled() and (true.requires_grad or false.requires_grad)):
+        return evaluate(layout, true, false, question)
+    if false is true:  # torch.compile mistakes the gradient of a tensor that is passed twice
+        false = false.clone()
+    asked = QUESTIONS[question]
+    if not asked.logs or (layout.num_roots is not None and not asked.asks_one_root):
+        return _Totals.apply(true, false, layout, question)
+    return _OneRoot.apply(true, false, layout, question)
+
+
+def _backend() -> str:
+    """That of the forward pass, for the backward pass."""
+    # is_compiling may be true just because another thread compiles
+    request = None if torch.compiler.is_compiling() else choices.request(choices.current(), circuit_evaluate.name)
+    return request.backend if request else "ptx"
+
+
+def _in_backward(ctx: Any, true: Tensor, false: Tensor, question: str, given: Tensor) -> Tensor:
+    def op(*args: Any) -> tuple[Tensor, Tensor]:
+        return circuit_evaluate.call_on(ctx.backend, *args)
+
+    answers = evaluate(ctx.layout, true.detach(), false.detach(), question, given.detach(), op)[1]
+    return _RefuseGradient.apply(answers, true, false, given) if torch.is_grad_enabled() else answers
+
+
+class _OneRoot(torch.autograd.Function):
+    """The forward pass already gives the total's gradient, as its flows or its model."""
+
     @staticmethod
-    def forward(ctx: Any, log_true: Tensor, log_false: Tensor, layout: Layout, question: str) -> tuple[Tensor, Tensor]:
-        total, flows = _evaluate(layout, log_true.detach(), log_false.detach(), question)
-        ctx.save_for_backward(total, flows)
-        ctx.mark_non_differentiable(flows)
-        ctx.backend = "ptx"  # is_compiling may be true just because another thread compiles
+    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str) -> tuple[Tensor, Tensor]:
+        asked = "flows" if question == "count" else question
+        total, flows = evaluate(layout, true.detach(), false.detach(), asked)
+        ctx.save_for_backward(true, false, flows)
+        ctx.layout, ctx.backend = layout, _backend()
+        ctx.flows_vary = asked == "flows"
+        if not ctx.flows_vary:
+            ctx.mark_non_differentiable(flows)
         if not torch.compiler.is_compiling():
-            ctx.set_materialize_grads(False)  # saves a launch
-            request = choices.request(choices.current(), circuit_evaluate.name)
-            ctx.backend = request.backend if request else ctx.backend
+            ctx.set_materialize_grads(False)  # saves launches
+        elif question == "count":
+            ctx.flows_vary = False  # nothing uses them, and the zeros for their gradient would cost a pass
         return total, flows
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None:
-            return None, None, None, None
-        total, flows = ctx.saved_tensors
-        if torch.compiler.is_compiling() or torch.is_grad_enabled():
-            gradients = circuit_gradient.reference(refusing_gradient(flows, total), grad)
-        else:
-            gradients = circuit_gradient.call_on(ctx.backend, flows, grad)
+    def backward(ctx: Any, by_total: Tensor | None, by_flows: Tensor | None) -> tuple[Tensor | None, ...]:
+        true, false, flows = ctx.saved_tensors
+        gradients = None
+        if by_total is not None and (torch.compiler.is_compiling() or torch.is_grad_enabled()):
+            gradients = circuit_gradient.reference(flows, by_total)
+        elif by_total is not None:
+            gradients = circuit_gradient.call_on(ctx.backend, flows, by_total)
+        if by_flows is not None and ctx.flows_vary:  # a variable's two flows sum to 1
+            covariances = _in_backward(ctx, true, false, "covariance", by_flows[0] - by_flows[1])
+            gradients = covariances if gradients is None else gradients + covariances
+        return (None, None, None, None) if gradients is None else (gradients[0], gradients[1], None, None)
+
+
+class _Totals(torch.autograd.Function):
+    """The backward pass runs the circuit again, since it depends on each root's gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str) -> tuple[Tensor, Tensor]:
+        totals, nothing = evaluate(layout, true.detach(), false.detach(), question)
+        ctx.save_for_backward(true, false)
+        ctx.mark_non_differentiable(nothing)
+        ctx.layout, ctx.backend = layout, _backend()
+        ctx.question = "gradient" if QUESTIONS[question].logs else "slopes"
+        return totals, nothing
+
+    @staticmethod
+    def backward(ctx: Any, by_totals: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = _in_backward(ctx, *ctx.saved_tensors, ctx.question, by_totals)
+        if ctx.layout.num_roots is None:
+            gradients = gradients * by_totals[..., None]
         return gradients[0], gradients[1], None, None
 
 
 class _RefuseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, flows: Tensor, total: Tensor) -> Tensor:
-        return flows.clone()
+    """Keeps autograd from taking a gradient for a constant."""
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        return None, torch.ops.hybrid.refuse_flow_gradient(grad.detach())
+    def forward(ctx: Any, gradients: Tensor, *sources: Tensor) -> Tensor:
+        return gradients.clone()
 
-
-def _zero_per_row(grad: Tensor) -> Tensor:
-    return grad.new_zeros(grad.shape[1:-1])
-
-
-def _refuse_flow_gradient(grad: Tensor) -> Tensor:
-    if grad.any():  # torch.compile passes zeros for a result that nothing differentiates
-        raise NotImplementedError("a circuit has no second derivative, so marginals have no gradient")
-    return _zero_per_row(grad)
-
-
-# An operator, so that it raises when a compiled backward pass runs, not when it is traced.
-_library = torch.library.Library("hybrid", "FRAGMENT")
-_library.define("refuse_flow_gradient(Tensor grad) -> Tensor")
-_library.impl("refuse_flow_gradient", _refuse_flow_gradient, "CompositeExplicitAutograd")
-torch.library.register_fake("hybrid::refuse_flow_gradient", _zero_per_row, lib=_library)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> None:
+        raise NotImplementedError("this circuit's question has no second derivative; only log_wmc of one root has one")

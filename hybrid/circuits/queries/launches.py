@@ -1,4 +1,4 @@
-"""Launches of kernels_ptx/circuits/evaluate.ptx. A team of blocks takes a tile of rows through every level."""
+"""Launches of kernels_ptx/circuits/evaluate.ptx: a first try in plain numbers, and wide ones for the rows it lost."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,20 +6,19 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hybrid.circuits.products import FIRST_LITERAL
+from hybrid.circuits.layout import records_of
+from hybrid.circuits.queries import shapes
+from hybrid.circuits.queries.call import Call
+from hybrid.circuits.queries.semirings import LARGEST, PAIRED, PLAIN, WIDE, Answer, Semiring
 from hybrid.ptx import Kernel, driver
-from hybrid.ptx.driver import DeviceInfo
 from hybrid.ptx.shipped import shipped
-from hybrid.runtime.strides import allocator, ceil_div, ceil_power_of_2
+from hybrid.runtime.strides import allocator, ceil_div
 
-QUESTIONS = ("count", "flows", "best")
-SLOT_BYTES = 8
-MOST_THREADS = 1024
-LEAST_TEAM_THREADS = 64  # of a block in a team. Small blocks spread a few rows' scattered loads over the whole GPU.
-TILE_ROWS = 32  # a warp then shares one node
-SCRATCH_BYTES = 256 << 20  # more only if one row needs it. Less would fit L2, but each tile pays for every barrier.
 COUNTER_WORDS = 32  # each team counts its arrivals in a cache line of its own
-WIDE_LEVEL = 4096  # terms times rows for one multiprocessor, from which a team is worth its barriers
+LEAST_WORD_BYTES = 8
+MOST_PLAIN_VARIABLES = 2048  # each may use up a bit of the exponent, so with more, a first try would mostly be lost
+MOST_PAIRED_VARIABLES = 100
+LEAST_PAIRED_TERMS = 2**15  # a smaller circuit would gain little by float32, and lose its range
 
 PRECISIONS = {
     torch.float32: {"REAL": "f32", "REAL_BYTES": 4, "WIDEN": "cvt.f64.f32", "NARROW": "cvt.rn.f32.f64"},
@@ -27,139 +26,122 @@ PRECISIONS = {
 }
 
 
-class Job(NamedTuple):
-    rows: int
-    row_bytes: int  # of slots
-    levels: int
-    nodes: int
-    terms: int
-    gpu: DeviceInfo
+def first_semiring(call: Call) -> Semiring:
+    """It does not depend on the rows, so that each has the same bits in any batch."""
+    question, variables = call.question, call.true.shape[-1]
+    if question.semiring is not WIDE or question.draws or not question.logs or variables > MOST_PLAIN_VARIABLES:
+        return question.semiring
+    suits_float32 = variables <= MOST_PAIRED_VARIABLES and len(call.terms) >= LEAST_PAIRED_TERMS
+    return PAIRED if call.true.dtype == torch.float32 and suits_float32 else PLAIN
 
 
-class Shape(NamedTuple):
-    tile_rows: int  # a power of two
-    threads: int
-    teams: int
-    team_blocks: int = 1
+def _word_bytes(semiring: Semiring) -> int:
+    return max(LEAST_WORD_BYTES, semiring.number_bytes)
 
 
-Resident = Callable[[int, int, int], int]  # the blocks that run at once, by tile rows, threads and shared bytes
+def _extent(call: Call) -> tuple[int, int, int]:
+    """The levels to run, their nodes, and the slots before the notes."""
+    derivatives = call.question.needs_derivatives
+    levels, nodes = (
+        (len(call.levels) - 1, len(call.starts) - 1) if derivatives else (call.value_levels, call.value_nodes)
+    )
+    return levels, nodes, call.leaves + nodes + derivatives * call.roots
 
 
-def _job(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Job:
-    value_levels, value_nodes, question = rest
-    flows, all_nodes = question == "flows", len(starts) - 1
-    nodes = all_nodes if flows else value_nodes
-    slots = FIRST_LITERAL + 2 * log_true.shape[-1] + nodes
-    return Job(
-        rows=log_true.shape[:-1].numel(),
-        row_bytes=SLOT_BYTES * slots * (2 if question == "best" else 1),  # the best model marks the slots that it uses
-        levels=len(levels) - 1 if flows else value_levels,
+def job_of(call: Call, semiring: Semiring) -> shapes.Job:
+    levels, nodes, slots = _extent(call)
+    notes = slots if call.question.answer is Answer.MODELS else semiring.is_first_try
+    return shapes.Job(
+        words=ceil_div(call.true.shape[:-1].numel() * semiring.number_bytes, _word_bytes(semiring)),
+        word_bytes=_word_bytes(semiring) * (slots + notes),
+        levels=levels,
         nodes=nodes,
-        terms=len(terms) * nodes // all_nodes,
-        gpu=driver.active.info(driver.active.device_of(log_true)),
+        terms=len(call.terms) * nodes // (len(call.starts) - 1),
+        most_threads=semiring.threads,
+        gpu=driver.active.info(driver.active.device_of(call.true)),
     )
 
 
-def fits_shared(*args: Any) -> bool | str:
-    job = _job(*args)
-    available = job.gpu.max_shared
-    return job.row_bytes <= available or f"a row needs {job.row_bytes:,} bytes of shared memory, of {available:,}"
+def about_first_job(test: Callable[[shapes.Job], bool | str]) -> Callable[..., bool | str]:
+    return lambda *args: test(job_of(call := Call(*args), first_semiring(call)))
 
 
-def fills_shared_tiles(*args: Any) -> bool | str:
-    job = _job(*args)
-    wanted = ceil_div(job.rows, job.gpu.multiprocessors)
-    enough = 2 * _tile_rows(job, wanted, job.gpu.max_shared) > min(wanted, TILE_ROWS // 2)
-    return enough or "shared memory holds too few of the rows at a time"
+def defines(semiring: Semiring, dtype: torch.dtype, in_shared: bool, record_bytes: int) -> dict[str, Any]:
+    prefix, first_try = semiring.prefix, semiring.is_first_try
+    return {
+        **PRECISIONS[dtype],
+        "SPACE": "shared" if in_shared else "global",
+        "IN_SHARED": int(in_shared),
+        "RECORD_BYTES": record_bytes,
+        "THREADS": semiring.threads,
+        "NUMBER_BYTES": semiring.number_bytes,
+        "WORD_BYTES": _word_bytes(semiring),
+        "EMPTY_SUM": "plain_empty_sum" if first_try else f"{prefix}_empty_sum",
+        "ADD_PRODUCT": f"{prefix}_add_product",
+        "FINISH_SUM": f"{prefix}_finish_sum",
+        "PUT": f"{prefix}_put" if first_try else "store_word",
+        "TAKE": f"{prefix}_take" if first_try else "load_word",
+        "IS_FIRST_TRY": int(first_try),
+        "IS_LARGEST": int(semiring is LARGEST),
+        "CAN_CHOOSE": int(semiring in (WIDE, LARGEST)),
+    }
 
 
-def is_narrow(*args: Any) -> bool | str:
-    job = _job(*args)
-    work = job.terms // job.levels * max(1, job.rows // job.gpu.multiprocessors)
-    return work <= WIDE_LEVEL or "the circuit's levels are too wide for one block"
+class _Pass(NamedTuple):
+    kernel: Kernel
+    shape: shapes.Shape
+    shared_bytes: int
+    scratch_bytes: int
+    sizes: tuple[int, ...]  # the kernel's parameters from `rows` on
 
 
-def _tile_rows(job: Job, wanted: int, room: int) -> int:
-    fitting = 1 << max(1, room // job.row_bytes).bit_length() - 1
-    return min(ceil_power_of_2(wanted), TILE_ROWS, fitting)
-
-
-def _useful_threads(job: Job, tile_rows: int) -> int:
-    # Four times the mean, since levels differ.
-    return ceil_power_of_2(max(32, ceil_div(4 * tile_rows * job.nodes, job.levels)))
-
-
-def _in_shared(job: Job, resident: Resident) -> Shape:
-    tile_rows = _tile_rows(job, ceil_div(job.rows, job.gpu.multiprocessors), job.gpu.max_shared)
-    threads = min(MOST_THREADS, _useful_threads(job, tile_rows))
-    teams = min(resident(tile_rows, threads, tile_rows * job.row_bytes), ceil_div(job.rows, tile_rows))
-    return Shape(tile_rows, threads, teams)
-
-
-def _teams_with_scratch(job: Job, tile_rows: int, resident: int) -> int:
-    """The fewest that finish in as few rounds as the most could, which leaves each more blocks."""
-    tiles, most = ceil_div(job.rows, tile_rows), min(resident, SCRATCH_BYTES // (tile_rows * job.row_bytes))
-    return ceil_div(tiles, ceil_div(tiles, max(1, most)))
-
-
-def _in_blocks(job: Job, resident: Resident) -> Shape:
-    tile_rows = _tile_rows(job, ceil_div(job.rows, job.gpu.multiprocessors), SCRATCH_BYTES // job.gpu.multiprocessors)
-    threads = min(MOST_THREADS, _useful_threads(job, tile_rows))
-    return Shape(tile_rows, threads, _teams_with_scratch(job, tile_rows, resident(tile_rows, threads, 0)))
-
-
-def _in_grid(job: Job, resident: Resident) -> Shape:
-    tile_rows = _tile_rows(job, job.rows, SCRATCH_BYTES)
-    blocks = resident(tile_rows, MOST_THREADS, 0)  # no more, or the barrier would never open
-    # Only half: neighbours in a level share a block, so large blocks would leave most levels to a few.
-    teams, useful = _teams_with_scratch(job, tile_rows, blocks), _useful_threads(job, tile_rows) // 2
-    team_blocks = min(blocks // teams, max(2, useful // LEAST_TEAM_THREADS))
-    threads = min(MOST_THREADS, ceil_power_of_2(max(32, ceil_div(useful, team_blocks))))
-    return Shape(tile_rows, threads, teams, team_blocks)
-
-
-SHAPES = {"shared": _in_shared, "block": _in_blocks, "grid": _in_grid}
-
-
-def defines(dtype: torch.dtype, in_shared: bool, tile_rows: int) -> dict[str, Any]:
-    real = PRECISIONS[dtype]
-    space = {"SPACE": "shared" if in_shared else "global", "IN_SHARED": int(in_shared)}
-    tile = {"TILE_ROWS": tile_rows, "PITCH": tile_rows * SLOT_BYTES}
-    return {**real, **space, **tile, "RATIO": f"{real['REAL']}_ratio", "LOG": f"{real['REAL']}_log"}
+def _pass(call: Call, semiring: Semiring, variant: str, record_bytes: int) -> _Pass:
+    job, in_shared, device = job_of(call, semiring), variant == "shared", driver.active.device_of(call.true)
+    module = shipped("circuits/evaluate.ptx", **defines(semiring, call.true.dtype, in_shared, record_bytes))
+    kernel = module["circuit_evaluate"]
+    shape = shapes.SHAPES[variant](job, lambda threads, shared: kernel.occupancy(threads, shared, device).blocks)
+    levels, nodes, slots = _extent(call)
+    pitch, tile_bytes = shape.tile_words * _word_bytes(semiring), shape.tile_words * job.word_bytes
+    sizes = (
+        *(call.true.shape[:-1].numel(), call.true.shape[-1], call.roots, call.value_levels, call.value_nodes),
+        *(levels, nodes, int(call.question.answer), int(call.question.logs)),
+        *(pitch // semiring.number_bytes, pitch, slots * pitch, tile_bytes),
+    )
+    return _Pass(kernel, shape, in_shared * tile_bytes, (not in_shared) * shape.teams * tile_bytes, sizes)
 
 
 def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
-    example, *_, value_nodes, question = args
-    job = _job(*args)
-    total_shape, flows_shape = example.shape[:-1], (0 if question == "count" else 2, *example.shape)
-    new_total, new_flows = (allocator(example.device, shape, example.dtype) for shape in (total_shape, flows_shape))
-    if not job.rows:
-        return lambda *args: (new_total(), new_flows())
-    in_shared = variant == "shared"
+    call = Call(*args)
+    if call.records is None:
+        return lambda *args: plan(variant, *(whole := (*args[:-2], *records_of(*args[2:5]))))(*whole)
+    device, rows = call.true.device, call.true.shape[:-1].numel()
+    new_totals = allocator(device, call.totals_shape, call.true.dtype)
+    new_answers = allocator(device, call.answers_shape, call.answers_dtype)
+    if not rows:
+        return lambda *args: (new_totals(), new_answers())
 
-    def kernel_for(tile_rows: int) -> Kernel:
-        return shipped("circuits/evaluate.ptx", **defines(example.dtype, in_shared, tile_rows))["circuit_evaluate"]
+    semiring, record_bytes = first_semiring(call), call.records[0].nbytes
+    passes = [_pass(call, semiring, variant, record_bytes)]
+    if semiring.is_first_try:
+        outgrown = variant == "shared" and shapes.fits_shared(job_of(call, WIDE)) is not True
+        passes.append(_pass(call, WIDE, "block" if outgrown else variant, record_bytes))
+    scratch_bytes = max(each.scratch_bytes for each in passes)
+    new_scratch, new_flags = (allocator(device, [size], torch.uint8) for size in (scratch_bytes, rows))
+    counters_shape = len(passes), max(each.shape.teams for each in passes), COUNTER_WORDS
+    cooperative = any(each.shape.team_blocks > 1 for each in passes)
 
-    def resident(tile_rows: int, threads: int, shared: int) -> int:
-        return kernel_for(tile_rows).occupancy(threads, shared, driver.active.device_of(example)).blocks
-
-    tile_rows, threads, teams, team_blocks = SHAPES[variant](job, resident)
-    kernel, tile_bytes = kernel_for(tile_rows), tile_rows * job.row_bytes
-    sizes = job.rows, example.shape[-1], job.levels, value_nodes, QUESTIONS.index(question), tile_bytes, team_blocks
-    new_scratch = allocator(example.device, [teams * tile_bytes], torch.uint8)
-
-    def launch(log_true: Tensor, log_false: Tensor, levels: Tensor, starts: Tensor, terms: Tensor, *rest: Any) -> Any:
-        total, flows, scratch = new_total(), new_flows(), None if in_shared else new_scratch()
-        arrivals = levels.new_zeros(teams, COUNTER_WORDS) if team_blocks > 1 else None
-        kernel.launch(
-            teams * team_blocks,
-            threads,
-            *(log_true.contiguous(), log_false.contiguous(), levels, starts, terms),
-            *(total, flows if flows_shape[0] else None, scratch, arrivals, *sizes),
-            shared=tile_bytes if in_shared else 0,
-            cooperative=team_blocks > 1,
+    def launch(*args: Any) -> tuple[Tensor, Tensor]:
+        true, false, levels, starts, terms, _, _, _, given, _, schedule, records = args
+        totals, answers = new_totals(), new_answers()
+        tensors = (
+            *(true.contiguous(), false.contiguous(), None if given is None else given.contiguous()),
+            *(levels, starts, terms, schedule, records, totals, answers),
+            *(new_flags() if semiring.is_first_try else None, new_scratch() if scratch_bytes else None),
         )
-        return total, flows
+        counters = levels.new_zeros(counters_shape).unbind() if cooperative else (None, None)
+        for (kernel, shape, shared, _, sizes), arrivals in zip(passes, counters, strict=False):
+            blocks, in_teams = (shape.team_blocks, shape.teams), shape.team_blocks > 1
+            kernel.launch(blocks, shape.threads, *tensors, arrivals, *sizes, shared=shared, cooperative=in_teams)
+        return totals, answers
 
     return launch
