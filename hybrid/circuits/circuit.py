@@ -120,15 +120,17 @@ class Circuit:
         """
         if not isinstance(table, WeightTable):
             raise TypeError(f"table must be a WeightTable, not {type(table).__name__}")
-        parts = None if isinstance(queries, Tensor | list | tuple) else _disjoint_parts(queries, table)
-        literals = as_tensor("queries", queries if parts is None else parts, table.device, torch.int64)
+        if isinstance(queries, Tensor) or not isinstance(queries, Event):
+            literals, in_parts = as_tensor("queries", queries, table.device, torch.int64), False
+        else:
+            literals, in_parts = _disjoint_parts(queries, table), True
         # Copies, since a query changes its table for a while. In float64, since two large logs are subtracted.
         tables = [each.to(torch.float64, copy=True) for each in (table.log_true, table.log_false)]
         given = self._ask("count", tables[0], tables[1], validate, possible=True)[0]
         with WeightTable(*tables).query(literals, validate=validate) as asked:
             joint = self._ask("count", asked.log_true, asked.log_false, False)[0]
         shares = (joint - given).exp()
-        answers = shares if parts is None else shares.sum(0) + 0 * given.detach()  # NaN also without a part
+        answers = shares.sum(0) + 0 * given.detach() if in_parts else shares  # NaN also without a part
         rounding = (answers.detach() - 1).clamp_min(0)  # above probability 1
         return (answers - rounding).to(table.log_true.dtype)
 
@@ -167,10 +169,8 @@ class Circuit:
         return f"Circuit(num_vars={self.num_vars},{roots} nodes={self._layout.value_nodes}, device='{self.device}')"
 
 
-def _disjoint_parts(query: object, table: WeightTable) -> Tensor | None:
+def _disjoint_parts(query: Event, table: WeightTable) -> Tensor:
     """A formula as queries that exclude each other, [parts, ..., k], to broadcast with the table's rows."""
-    if not isinstance(query, Event):
-        return None
     parts = query.disjoint_queries()
     width = max([1, *map(len, parts)])
     padded = torch.tensor([part + [0] * (width - len(part)) for part in parts], dtype=torch.int64, device=table.device)

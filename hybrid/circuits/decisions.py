@@ -52,7 +52,7 @@ class Decisions:
         for name, children, _ in self._pending:
             for side, names in enumerate(below[self._vtrees[name]]):
                 names.update(children[side::2])
-        vtrees, scopes, sides = self._vtrees, self._graph.scopes, {}
+        vtrees, scopes, sides = self._vtrees, self._graph.scopes, dict[tuple[int, int], int]()
         parents = {vtree: {vtrees[n] for n in left | right if n in vtrees} for vtree, (left, right) in below.items()}
         try:
             order = list(graphlib.TopologicalSorter(parents).static_order())

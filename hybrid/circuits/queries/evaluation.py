@@ -125,7 +125,8 @@ class _Totals(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, by_totals: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = _in_backward(ctx, *ctx.saved_tensors, ctx.question, by_totals)
+        true, false = ctx.saved_tensors
+        gradients = _in_backward(ctx, true, false, ctx.question, by_totals)
         if ctx.layout.num_roots is None:
             gradients = gradients * by_totals[..., None]
         return gradients[0], gradients[1], None, None
