@@ -2,11 +2,13 @@
 
 import copy
 import math
+import os
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
 
+from hybrid.circuits.formats import saved
 from hybrid.circuits.layout import Layout
 from hybrid.circuits.queries.evaluation import arguments, differentiable, evaluate
 from hybrid.circuits.queries.semirings import QUESTIONS, SAMPLES_A_ROW
@@ -57,6 +59,10 @@ class Circuit:
         if self.weights is not None:
             moved.weights = self.weights.to(device)
         return moved
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the circuit, its weights and its names to a file that `load` reads, atomically."""
+        saved.write(path, self._layout, self.weights, self.names, self.root_names)
 
     def log_wmc(self, log_true: Tensor, log_false: Tensor, *, validate: bool | None = None) -> Tensor:
         """The log of the summed weight of all models, [...]. Where it is -inf, the gradient is 0."""

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,12 @@ from typing import IO
 from hybrid.weights.arguments import MAX_COUNT
 
 MAX_BYTES = 2**28
+MAX_LINE_BYTES = 2**25  # a line's words take up to 16 times its size
+MAX_EXPANSION = 200  # of gzip data, beyond the size of one line; formulas shrink about 4 times
 
 _COMMENT = ord("c")
-_DIRECTIVES = (b"p", b"t", b"ind", b"weights")
+_DIRECTIVES = (b"p", b"t", b"ind", b"weights", b"denom")
+_MULTIPLIER = re.compile(rb"must\s+multiply\s+by", re.IGNORECASE)
 
 Line = tuple[int, list[bytes]]  # its number from 1, and its words
 
@@ -31,20 +35,30 @@ class Refusal(Exception):
         self.cause = cause
 
 
-def _read_bounded(path: Path, stream: IO[bytes] | gzip.GzipFile) -> bytes:
+def _read_bounded(stream: IO[bytes] | gzip.GzipFile, limit: int, refusal: str) -> bytes:
     data = bytearray()
     while piece := stream.read(2**20):
         data += piece
-        if len(data) > MAX_BYTES:
-            raise CircuitError(f"{path}: the text is over the limit of {MAX_BYTES} bytes")
+        if len(data) > limit:
+            raise CircuitError(refusal)
     return bytes(data)
 
 
 def read_text(path: Path) -> bytes:
     with path.open("rb") as file:
-        zipped = file.peek(2)[:2] == b"\x1f\x8b"
+        return text_of(file, path)
+
+
+def text_of(file: IO[bytes], path: Path) -> bytes:
+    refusal = f"{path}: the text is over the limit of {MAX_BYTES} bytes"
+    data = _read_bounded(file, MAX_BYTES, refusal)
+    if data.startswith(b"\x1f\x8b"):
+        if (limit := max(MAX_LINE_BYTES, MAX_EXPANSION * len(data))) < MAX_BYTES:
+            refusal = (
+                f"{path}: the gzip data grows over {MAX_EXPANSION} times, as no formula does; unzip it if it is one"
+            )
         try:
-            data = _read_bounded(path, gzip.GzipFile(fileobj=file) if zipped else file)
+            data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), min(limit, MAX_BYTES), refusal)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise CircuitError(f"{path}: the gzip data is damaged or cut short ({error})") from None
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -53,8 +67,10 @@ def read_text(path: Path) -> bytes:
 
 
 def content_lines(text: bytes, comments: list[Line] | None = None) -> Iterator[Line]:
-    """The lines that are neither blank nor comments. Comments that may hold weights or a projection join `comments`."""
+    """The lines that are neither blank nor comments. Comments that may change the count join `comments`."""
     for number, line in enumerate(io.BytesIO(text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")), 1):
+        if len(line) > MAX_LINE_BYTES:
+            raise Refusal(number, f"the line is over the limit of {MAX_LINE_BYTES} bytes")
         words = line.split()
         if not words:
             continue
@@ -62,7 +78,9 @@ def content_lines(text: bytes, comments: list[Line] | None = None) -> Iterator[L
             if line.find(b"_") >= 0:  # int() would read 1_0 as 10
                 raise unexpected(number, words, "plain integers")
             yield number, words
-        elif comments is not None and words[0] == b"c" and len(words) > 2 and words[1] in _DIRECTIVES:
+        elif comments is not None and (
+            (words[0] == b"c" and len(words) > 2 and words[1] in _DIRECTIVES) or _MULTIPLIER.search(line)
+        ):
             comments.append((number, words))
 
 

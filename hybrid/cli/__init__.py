@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import bench, check, count, demo, detect, info, listing, tune
+from hybrid.cli import bench, check, compile, count, demo, detect, info, listing, tune
 from hybrid.cli.literals import LiteralsCommand
 from hybrid.core.dispatch import BackendNotSupported
 from hybrid.core.registry import KernelNotFound
@@ -30,6 +30,7 @@ app.command("tune")(tune.tune)
 app.command("check")(check.check)
 app.command("detect")(detect.detect)
 app.command("count", cls=LiteralsCommand)(count.count)
+app.command("compile")(compile.compile_file)
 
 
 def _show_version(asked: bool) -> None:
@@ -85,5 +86,5 @@ def _one_line_on_bad_input() -> Iterator[None]:
         yield
     except _BAD_INPUT as error:
         cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        print(f"hybrid: {cause}", file=sys.stderr)
+        print(f"hybrid: {str(cause) or type(error).__name__}", file=sys.stderr)
         raise SystemExit(1) from None

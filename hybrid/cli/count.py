@@ -7,11 +7,15 @@ import typer
 from typer import Option
 
 from hybrid.circuits import counting
+from hybrid.circuits.compiling.process import MAX_SECONDS
+from hybrid.cli.compile import Compiler, MaxSeconds, NumVars
 from hybrid.cli.output import JsonFlag, print_json, show
 
 
 def count(
-    file: Annotated[Path, typer.Argument(metavar="CIRCUIT", help="An .nnf, .sdd or DIMACS CNF file.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="CIRCUIT", help="A saved circuit, or an .nnf, .sdd or DIMACS CNF file.")
+    ],
     weights: Annotated[
         Path | None, Option(help="Weight lines, or a weighted CNF file. [default: the circuit's own, or all 1]")
     ] = None,
@@ -21,7 +25,10 @@ def count(
     ] = None,
     marginals: Annotated[bool, Option("--marginals", help="Show the probability of each variable.")] = False,
     mpe: Annotated[bool, Option("--mpe", help="Show a heaviest model.")] = False,
-    num_vars: Annotated[int | None, Option(help="The number of variables, if the file leaves some out.")] = None,
+    root: Annotated[str | None, Option(help="The root to ask about, by name or by number from 1.")] = None,
+    num_vars: NumVars = None,
+    compiler: Compiler = None,
+    max_seconds: MaxSeconds = MAX_SECONDS,
     device: Annotated[str | None, Option(help="cpu, cuda or cuda:N. [default: the GPU, if there is one]")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -33,8 +40,12 @@ def count(
         queries=query or (),
         marginals=marginals,
         mpe=mpe,
+        root=root,
         num_vars=num_vars,
         device=device,
+        compiler=compiler,
+        max_seconds=max_seconds,
+        progress=True,
     )
     if as_json:
         return print_json(asdict(report))

@@ -4,7 +4,6 @@ import json
 import math
 import random
 import re
-import sys
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from torch.testing import assert_close
 
 from hybrid import circuits
 from hybrid.circuits import graph, loading
-from hybrid.circuits.compiling import cnf as compiling
+from hybrid.circuits.formats.signed_weights import SignedWeights
 from tests.circuits.test_loading import SAVED_AS, log_count
 
 OR = "p cnf 2 1\n1 2 0\n"
@@ -24,6 +23,8 @@ def as_dimacs(clauses, num_vars):
 
 
 def linear(table):
+    if isinstance(table, SignedWeights):
+        return torch.stack([table.true, table.false], -1).flatten().tolist()
     return torch.stack([table.log_true, table.log_false], -1).exp().flatten().tolist()
 
 
@@ -58,7 +59,7 @@ def test_unusual_formulas(source, models, load_text):
 
 @pytest.mark.parametrize("saved", SAVED_AS)
 def test_files_as_editors_save_them(saved, load_text):
-    circuit = load_text(SAVED_AS[saved](FREE + "c p weight 1 2 0\nc p weight -1 3 0\nw 2 0.25\n"))
+    circuit = load_text(SAVED_AS[saved](FREE + "c p weight 1 2 0\nc p weight -1 3 0\nw 2 0.25\nw -2 0.75\n"))
     assert linear(circuit.weights) == pytest.approx([2, 3, 0.25, 0.75])
 
 
@@ -68,7 +69,10 @@ def test_files_as_editors_save_them(saved, load_text):
         ("c p weight 2 1/4 0\nc p weight -2 3e0", [1, 1, 0.25, 3]),
         ("c weights 1 0 .6 4.", [1, 0, 0.6, 4]),
         ("w 1 -1\nw 2 0.3", [1, 1, 0.3, 0.7]),
-        ("w 1 1\nw 1 1.0", [1, 0, 1, 1]),
+        ("w 1 1\nw 1 1.0", [1, 0, 0.5, 0.5]),
+        ("c p weight 1 -0.5 0\nc p weight -1 2 0", [-0.5, 2, 1, 1]),
+        ("c weights 1 -1 0 -1/4", [1, -1, 0, -0.25]),
+        ("w 1 -1\nw -1 3", [-1, 3, 1, 1]),
         ("w 1 2 0\nw -1 5 0", [2, 5, 1, 1]),
     ],
 )
@@ -76,6 +80,7 @@ def test_weight_dialects(lines, expected, load_text):
     assert linear(load_text(FREE + lines, 3).weights) == pytest.approx([*expected, 1, 1])
 
 
+@pytest.mark.filterwarnings("ignore:.*has no weight")
 def test_weights_beyond_float64(load_text):
     table = load_text(FREE + "w 1 1e-400\nw -1 1e400\nw 2 0.99999999999999999999").weights
     assert table.log_true.tolist() == pytest.approx([-400 * math.log(10), 0])
@@ -87,11 +92,81 @@ def test_a_weight_for_one_literal_only_is_a_warning(load_text):
         assert linear(load_text(FREE + "c p weight -1 0.2 0").weights) == pytest.approx([0.8, 0.2, 1, 1])
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("p cnf 3 1\nw 1 0.3\n1 2 0", 0.65),
+        ("p wcnf 2 1\nw 1 0.4 0\n1 2 0", 1.8),
+        ("p wcnf 2 1\nw -1 7\n1 2 0", 9),
+        ("p wcnf 2 1\nw 1 -1 0\n1 2 0", -1),
+        (OR + "c p weight 1 -0.5 0\nc p weight -1 2 0", 1),
+        (OR + "c MUST MULTIPLY BY 256 0", 768),
+        ("c MUST MULTIPLY BY 2**10\n" + FREE, 4096),
+        ("p cnf 0 0\nc p show 0\nc p optshow 0\nc MUST MULTIPLY BY 7 0", 7),
+        (FREE + "c MUST MULTIPLY BY 0 0", 0),
+        (FREE + "c weights 1 2 3 4\nc MUST MULTIPLY BY -1/7 0", -3),
+        (FREE + "c denom 10\nc MUST MULTIPLY BY 3", 1.2),
+        (FREE + "c red 1 -1 0\nc denom is short for denominator\nc p cnf 9 0", 4),
+        ("c MUST MULTIPLY BY 5\nnnf 1 0 1\nL 1", 5),
+    ],
+)
+def test_a_file_counts_as_in_the_tool_that_wrote_it(source, expected, load_text):
+    circuit = load_text(source).to("cpu")
+    weights = torch.tensor(linear(circuit.weights) if circuit.weights else [1] * 2 * circuit.num_vars).double()
+    true, false = weights.view(-1, 2).T
+    assert circuit.wmc(true, false).item() == pytest.approx(expected)
+    if expected >= 0 and (weights >= 0).all():
+        assert circuit.log_wmc(true.log(), false.log()).exp().item() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "doubt"),
+    [
+        (FREE + "w 1 0.4 0", "literal -1 has no weight; each such literal gets 1, as under 'p wcnf'"),
+        (FREE + "w -1 0.4", "literal 1 has no weight; each such literal gets 1 minus"),
+        (FREE + "c t mc\nc weights 1 2 3 4", "asks for a count without weights"),
+        (FREE + "c p exist 1 0", "'c p exist 1 0' is ignored"),
+        (FREE + "c o must multiply by 4", "is ignored"),
+        ("nnf 1 0 1\nL 1\nc p weight 1 0.5 0", "is ignored"),
+    ],
+)
+def test_what_tools_read_differently_is_a_warning(source, doubt, load_text):
+    with pytest.warns(UserWarning, match=re.escape(doubt)):
+        load_text(source)
+
+
+def test_a_multiplier_changes_only_counts(load_text):
+    circuit, ones = load_text(FREE + "c MUST MULTIPLY BY 2**5000"), torch.ones(2, dtype=torch.float64)
+    assert log_count(circuit) == pytest.approx(5002 * math.log(2), rel=1e-14)
+    assert circuit.marginals(ones, ones).tolist() == pytest.approx([0.5, 0.5])
+    with pytest.raises(ValueError, match="outside float64: use log_wmc"):
+        circuit.wmc(ones, ones)
+    with pytest.raises(ValueError, match="has no log: use wmc"):
+        log_count(load_text(FREE + "c MUST MULTIPLY BY -2"))
+
+
+def test_negative_weights_never_pass_for_logs(load_text):
+    circuit = load_text(FREE + "c weights -1 2 3 4")
+    assert circuit.weights.to(torch.float32).true.dtype == torch.float32
+    for use in (lambda: circuit.weights.log_true, lambda: circuit.probability(circuit.weights, [1])):
+        with pytest.raises(ValueError, match=r"negative.*use circuit\.wmc"):
+            use()
+
+
 @pytest.mark.parametrize(
     ("source", "line", "cause"),
     [
         ("p cnf 2", 1, "expected 'p cnf variables clauses'"),
-        ("p wcnf 2 1\n5 1 0", 1, "expected 'p cnf"),
+        ("p wcnf 2 1\n5 1 0", 2, "MaxSAT"),
+        ("p wcnf 2 1\n2 1 0", 1, "MaxSAT"),
+        ("p wcnf 2 1 9\n2 1 0", 1, "MaxSAT"),
+        ("p pcnf 2 0 1\nvp 1 0", 1, "expected 'p cnf"),
+        (OR + "c MUST MULTIPLY BY", 3, "expected 'c MUST MULTIPLY BY number 0'"),
+        (OR + "c MUST MULTIPLY BY 1 + 2i 0", 3, "expected 'c MUST MULTIPLY BY number 0'"),
+        (OR + "c MUST MULTIPLY BY 3**2", 3, "a finite weight"),
+        (OR + "c MUST MULTIPLY BY 2\nc MUST MULTIPLY BY 2", 4, "line 3 already gave a factor"),
+        (OR + "c denom 0", 3, "a finite weight"),
         ("p cnf 99999999999 0", 1, "variable count must be"),
         ("p cnf 2 99999999999\n1 0", 1, "declares 99999999999 clauses, but the file has 1"),
         (OR + "0", 1, "declares 1 clauses, but the file has 2"),
@@ -104,7 +179,7 @@ def test_a_weight_for_one_literal_only_is_a_warning(load_text):
         (OR + "c p show 0", 3, "projected counting"),
         ("c ind 1 1 3 0\n" + OR, 1, "projected counting"),
         ("c t pwmc\n" + OR, 1, "projected counting"),
-        (OR + "c p weight 1 -0.5 0", 3, "negative weight -0.5"),
+        (OR + "c p weight 1 -0.5 0", 3, "-0.5 is not a probability"),
         (OR + "c p weight 1 nan 0", 3, "a finite weight"),
         (OR + "c p weight 1 0,5 0", 3, "a finite weight"),
         (OR + "c p weight 1 1/0 0", 3, "a finite weight"),
@@ -112,11 +187,11 @@ def test_a_weight_for_one_literal_only_is_a_warning(load_text):
         (OR + "c p weight 0 1 0", 3, "literal 0 is out of range"),
         (OR + "c p weight -3 1 0", 3, "literal -3 is out of range"),
         (OR + "c weights NaN 1 1 1", 3, "a finite weight"),
-        (OR + "c weights 1 -1 1 1", 3, "negative weight"),
+        (OR + "c weights 1 -1 1e-400 1", 3, "outside float64"),
         (OR + "c weights 1 1 1", 3, "two weights a variable"),
         (OR + "c weights 1 1", 3, "covers 1 variables, but there are 2"),
         (OR + "w 1 inf", 3, "a finite weight"),
-        (OR + "w 1 -0.5", 3, "negative weight"),
+        (OR + "w 1 -0.5", 3, "not a probability"),
         (OR + "w 1 1.5", 3, "not a probability"),
         (OR + "w 1 0.5\nw 1 0.6", 4, "line 3 gave it 0.5"),
         ("p cnf 2147483647 0\nw 1 0.5", 2, "over the limit of 4194304"),
@@ -133,31 +208,12 @@ def test_variable_counts(load_text):
         load_text(OR, 1)
 
 
-def test_without_pysdd(load_text, monkeypatch):
-    monkeypatch.setitem(sys.modules, "pysdd", None)
-    with pytest.raises(circuits.CircuitError, match="needs PySDD, of the 'sdd' extra"):
-        load_text(OR)
-
-
-def test_a_compiler_that_runs_out_is_an_error(load_text, monkeypatch):
-    rng = random.Random(0)
-    hard = as_dimacs([[rng.choice((v, -v)) for v in rng.sample(range(1, 121), 3)] for _ in range(300)], 120)
-    monkeypatch.setattr(graph, "MAX_SCOPE_BITS", 2)
-    with pytest.raises(circuits.CircuitError, match=r"circuit\.txt: in the compiled formula, .*too large"):
-        load_text(OR)
-    if sys.platform == "linux":
-        monkeypatch.setattr(compiling, "MAX_MEMORY", 500 * 2**20)
-        with pytest.raises(circuits.CircuitError, match=r"circuit\.txt: PySDD, which may use .* failed"):
-            load_text(hard)
-    monkeypatch.setattr(compiling, "MAX_SECONDS", 0.01)
-    with pytest.raises(circuits.CircuitError, match="did not finish"):
-        load_text(hard)
-
-
-@pytest.mark.filterwarnings("ignore:.*has no weight")
+@pytest.mark.filterwarnings("ignore:.*(has no weight|is ignored)")
 def test_a_mutated_file_is_refused_or_read_whole(load_text, monkeypatch):
     compiled = []
-    monkeypatch.setattr(loading, "compile_cnf", lambda clauses, *_: compiled.append(clauses) or graph.TRUE)
+    monkeypatch.setattr(
+        loading, "compile_cnf", lambda clauses, n, *_: compiled.append(clauses) or (graph.Graph(n), graph.TRUE)
+    )
     rng = random.Random(2)
     junk = ["", "0", "-1", "4", "9" * 30, "9" * 5000, "\n", "%", "w", "nan", "1e999999", "1/0", "\0", "\u0663", "show"]
     weights = ["c p weight 1 0.5 0\nc p weight -1 2 0\n", "c weights 1 2 3 4 5 6\n", "w 1 0.5\nw 2 -1\n"]
@@ -173,7 +229,7 @@ def test_a_mutated_file_is_refused_or_read_whole(load_text, monkeypatch):
             continue
         body = [line for line in source.split("%\n")[0].splitlines() if re.match(r"\s*[-\d]", line)]
         assert [x for clause in compiled[-1] for x in (*clause, 0)] == [int(x) for x in " ".join(body).split()]
-        if table := circuit.weights:
+        if (table := circuit.weights) and not isinstance(table, SignedWeights):
             assert (
                 table.num_vars == circuit.num_vars and (torch.cat([table.log_true, table.log_false]) < math.inf).all()
             )

@@ -100,6 +100,15 @@ def test_limits_are_stated(load_text, monkeypatch):
         load_text(D4)
 
 
+@pytest.mark.parametrize("piece", [b"1 ", b"\n", b"1 0\n"])
+def test_text_made_to_fill_the_memory_is_refused(piece, load_text, monkeypatch):
+    monkeypatch.setattr(text, "MAX_LINE_BYTES", 2**16)
+    with pytest.raises(circuits.CircuitError, match="gzip data grows over 200 times"):
+        load_text(gzip.compress(b"p cnf 1 1\n" + piece * 2**20))
+    with pytest.raises(circuits.CircuitError, match="line 2: the line is over the limit of 65536 bytes"):
+        load_text(b"p cnf 1 1\n" + b"1 " * 2**16)
+
+
 def test_an_overlap_that_uniform_samples_would_miss(load_text):
     shared = " ".join(map(str, range(3, 200)))
     with pytest.raises(circuits.CircuitError, match="not deterministic"):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hybrid.circuits.counting import exp_text
+from hybrid.circuits.count_report import exp_text
 
 X1_OR_X2 = "nnf 5 4 2\nL 1\nL -1\nL 2\nA 2 1 2\nO 1 2 0 3\n"
 
@@ -30,7 +30,7 @@ def rows(done):
 
 def test_a_table_for_people(count):
     assert rows(count()).items() >= {"variables": "2", "weights": "all 1", "count": "3"}.items()
-    shown = rows(count("--evidence -1 --query 2 -3 --marginals --mpe", "p cnf 3 1\nw 3 0.25\n1 2 0"))
+    shown = rows(count("--evidence -1 --query 2 -3 --marginals --mpe", "p cnf 3 1\nw 1 -1\nw 2 -1\nw 3 0.25\n1 2 0"))
     expected = {"weights": "[b]circuit", "count": "1", "heaviest model": "-1 2 -3", "2 -3": "0.75", "3": "0.25"}
     assert shown.items() >= {**expected, "probability of the evidence": "0.3333333333"}.items()
 
@@ -76,9 +76,35 @@ def test_a_doubt_is_a_note(count):
     assert "declares 1 variables, but the circuit has 2" in count(weights="p cnf 1 0\nw 1 0.25").error
 
 
+def test_a_multiplier_is_applied_once(count):
+    formula = "p cnf 2 1\n1 0\nc MUST MULTIPLY BY 256 0"
+    shown = rows(count("--query 2 --evidence 1", formula))
+    assert shown.items() >= {"count": "512", "multiplier": "256", "2": "0.5"}.items()
+    assert rows(count("", formula, weights=formula))["count"] == "512"
+    assert rows(count("", formula, weights="c weights 1 1 2 3"))["count"] == "1280"
+    assert rows(count(weights=formula))["count"] == "768"
+    assert rows(count("", "p cnf 0 0\nc MUST MULTIPLY BY -1e999"))["count"] == "-1e+999"
+
+
+def test_negative_weights(count):
+    assert rows(count(weights="c weights -0.5 2 1 1")).items() >= {"count": "1", "log count": "0"}.items()
+    report = json.loads(count("--evidence 1 --json", weights="c weights -0.75 2 1 1").out)
+    assert (report["count"], report["log_count"], report["evidence_probability"]) == ("-1.5", None, None)
+    cancelled = count(weights="c weights -1 2 1 1")
+    assert rows(cancelled)["count"] == "0" and "terms cancel: without the signs the count is 4," in cancelled.error
+    impossible = count("--evidence -1 -2", weights="c weights -1 2 1 1")
+    assert rows(impossible)["count"] == "0" and not impossible.error
+
+
 @pytest.mark.parametrize(
     ("arguments", "files", "cause"),
     [
+        ("--marginals", {"weights": "c weights -1 3 1 1"}, "negative, so there are no probabilities"),
+        ("", {"weights": "c weights -1e300 1 1e300 1"}, "outside float64 (without the signs it is 1e+600)"),
+        ("", {"weights": "c weights -1e-300 0 1e-300 0"}, "outside float64 (without the signs it is 1e-600)"),
+        ("--compiler d4", {}, "compiler must be 'pysdd' or 'dsharp'"),
+        ("--max-seconds nan", {}, "max_seconds must be above 0"),
+        ("--root 2", {}, "or a number from 1 to 1"),
         ("--evidence x", {}, "--evidence takes variables from 1"),
         ("--query 0", {}, "--query takes variables from 1"),
         ("--query 1 -3", {}, "--query names variable 3, but the circuit has 2"),

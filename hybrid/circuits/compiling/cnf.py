@@ -1,51 +1,98 @@
-"""Compiles clauses to a circuit, by running sdd_compiler.py in a process of its own."""
+"""Compiles clauses to a circuit: simplifies them, and gives what is left to the compiler that suits it."""
 
-import importlib.util
-import json
-import subprocess
-import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from hybrid.circuits.formats.sdd import read_nodes
+from hybrid.circuits.compiling import dsharp, sdd
+from hybrid.circuits.compiling.process import CompilerFailed, Job
+from hybrid.circuits.compiling.simplifying import simplify
 from hybrid.circuits.graph import FALSE, TRUE, Graph
-from hybrid.circuits.text import CircuitError, Refusal, content_lines, read_text
+from hybrid.circuits.text import CircuitError, Refusal
 
-MAX_MEMORY = 8 * 2**30
-MAX_SECONDS = 600
+_INSTALL = {
+    "pysdd": "PySDD, of the 'sdd' extra ('pip install pysdd')",
+    "dsharp": "dsharp, of the 'problog' extra ('pip install problog')",
+}
+_ADVICE = "compile it with d4 or c2d, and load the .nnf file"
 
-_ADVICE = "compile it with d4, dsharp or c2d, and load the .nnf file"
+Compiler = Callable[[list[list[int]], int, Graph, Callable[[int], int], Job], int]
 
 
-def compile_cnf(clauses: list[list[int]], graph: Graph, path: Path) -> int:
-    """Adds the formula to the graph, and returns its root."""
-    pysdd = importlib.util.find_spec("pysdd")
-    if pysdd is None or pysdd.origin is None:
-        raise CircuitError(f"{path}: CNF needs PySDD, of the 'sdd' extra: run 'pip install pysdd', or {_ADVICE}")
-    if not clauses or not all(clauses):
-        return FALSE if clauses else TRUE
-    # PySDD allocates for each variable, so it gets only those that occur.
+@dataclass(frozen=True)
+class Settings:
+    compiler: str | None
+    max_seconds: float
+    show: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        if self.compiler not in (None, *_INSTALL):
+            raise ValueError(f"compiler must be 'pysdd' or 'dsharp', not {self.compiler!r}")
+        if not self.max_seconds > 0:
+            raise ValueError(f"max_seconds must be above 0, not {self.max_seconds}")
+
+
+def compile_cnf(clauses: list[list[int]], num_vars: int, path: Path, settings: Settings) -> tuple[Graph, int]:
+    """The formula's graph and its root."""
+    settings.show(f"simplifying {len(clauses):,} clauses")
+    simplified = simplify(clauses)
+    if simplified is None:
+        return Graph(num_vars), FALSE
+    graph, root = (
+        _compile(simplified.clauses, num_vars, path, settings) if simplified.clauses else (Graph(num_vars), TRUE)
+    )
+    try:
+        return graph, graph.conjoin([root, *(graph.literal(unit, 0) for unit in simplified.units)], 0)
+    except Refusal as refusal:
+        raise CircuitError(f"{path}: {refusal.cause}") from None
+
+
+def _attempts(wanted: str | None, path: Path) -> tuple[list[tuple[str, Compiler]], list[str]]:
+    """The compilers to try in turn, and those that are not installed.
+
+    PySDD follows a tree decomposition, and wins on narrow formulas. dsharp propagates as it searches, and wins on most
+    wide ones. The trial ends by size and not by time, so the choice is the same on every machine.
+    """
+    found = {"pysdd": sdd.find(), "dsharp": dsharp.find()}
+    allowed = [wanted] if wanted else list(found)
+    usable = [name for name in allowed if found[name]]
+    missing = [_INSTALL[name] for name in allowed if not found[name]]
+    if not usable:
+        raise CircuitError(f"{path}: CNF needs {' or '.join(missing)}; or {_ADVICE}")
+    whole: dict[str, tuple[str, Compiler]] = {
+        "pysdd": ("PySDD", sdd.compile_clauses),
+        "dsharp": ("dsharp", dsharp.compile_clauses),
+    }
+    if len(usable) == 1:
+        return [whole[usable[0]]], missing
+    return [("PySDD", partial(sdd.compile_clauses, trial=True)), whole["dsharp"], whole["pysdd"]], missing
+
+
+def _compile(clauses: list[list[int]], num_vars: int, path: Path, settings: Settings) -> tuple[Graph, int]:
+    attempts, missing = _attempts(settings.compiler, path)
+    # The compilers allocate for each variable, so they get only those that occur.
     variables = sorted({abs(literal) for clause in clauses for literal in clause})
     dense = {sign * variable: sign * index for index, variable in enumerate(variables, 1) for sign in (1, -1)}
     original = {index: literal for literal, index in dense.items()}
-    with tempfile.TemporaryDirectory(prefix="hybrid-") as folder:
-        Path(folder, "clauses.json").write_text(json.dumps([[dense[each] for each in clause] for clause in clauses]))
-        _run_compiler(folder, Path(pysdd.origin).parents[1], path)
-        try:
-            return read_nodes(content_lines(read_text(Path(folder, "formula.sdd"))), graph, original.__getitem__)
-        except (Refusal, CircuitError) as error:  # they point into a file that the user never sees
-            cause = error.cause if isinstance(error, Refusal) else str(error).rpartition(": ")[2]
-            raise CircuitError(f"{path}: in the compiled formula, {cause}") from None
-
-
-def _run_compiler(folder: str, packages: Path, path: Path) -> None:
-    script = Path(__file__).with_name("sdd_compiler.py")
-    command = [sys.executable, "-P", str(script), folder, str(MAX_MEMORY), str(packages)]
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=MAX_SECONDS)
-    except subprocess.TimeoutExpired:
-        raise CircuitError(f"{path}: PySDD did not finish in {MAX_SECONDS} seconds: {_ADVICE}") from None
-    if done.returncode:
-        said = (done.stderr or done.stdout).decode(errors="replace").strip().splitlines()
-        cause = said[-1].strip() if said else f"exit status {done.returncode}"
-        raise CircuitError(f"{path}: PySDD, which may use {MAX_MEMORY / 2**30:g} GiB, failed ({cause}): {_ADVICE}")
+    clauses = [[dense[literal] for literal in clause] for clause in clauses]
+    failures: dict[str, str] = {}
+    for name, compiler in attempts:
+        if name in failures:
+            continue
+        with tempfile.TemporaryDirectory(prefix="hybrid-") as folder:
+            graph, job = Graph(num_vars), Job(Path(folder), settings.max_seconds, settings.show)
+            try:
+                return graph, compiler(clauses, len(variables), graph, lambda literal: original.get(literal, 0), job)
+            except sdd.Unsuited:
+                continue
+            except CompilerFailed as error:
+                failures[name] = str(error)
+            except FileNotFoundError:
+                failures[name] = "wrote no circuit"
+            except (Refusal, CircuitError) as error:  # they point into a file that the user never sees
+                cause = error.cause if isinstance(error, Refusal) else str(error).rpartition(": ")[2]
+                failures[name] = f"wrote a circuit that cannot be used ({cause})"
+    causes = "; ".join(f"{name} {failure}" for name, failure in failures.items())
+    raise CircuitError(f"{path}: {causes}: {''.join(f'try {other}, or ' for other in missing)}{_ADVICE}")

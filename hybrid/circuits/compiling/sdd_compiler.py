@@ -1,23 +1,26 @@
-"""A script that compiles clauses with PySDD: `python -P sdd_compiler.py FOLDER MAX_BYTES FOLDER_OF_PYSDD`.
+"""A script that compiles clauses with PySDD: `python -P sdd_compiler.py FOLDER_OF_PYSDD`.
 
-It reads clauses.json, over the variables 1 to n, and writes formula.sdd. It has a process of its own since libsdd
-calls exit() on any error, recurses on depth and ignores Ctrl-C. It imports nothing of hybrid, to start at once.
+It reads task.json and writes formula.sdd, or in a trial nothing, if the formula is wide and its SDD grows large. It has
+a process of its own since libsdd calls exit() on any error, recurses on depth and ignores Ctrl-C. It imports nothing of
+hybrid, to start at once.
 """
 
-import ctypes
 import heapq
 import json
+import math
 import os
 import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NoReturn
 
 STACK_BYTES = 255 * 2**20  # the most that every platform gives a thread
 WIDEST_FILL = 48  # counting the fill costs the square of the degree
 WIDEST_CLIQUE = 32
-PR_SET_PDEATHSIG = 1
+NARROW = 16  # up to this width the SDD is sure to stay in proportion to the formula
+WIDEST_TRIAL = 256  # beyond it, even finding the order is slow
+TRIAL_SIZE, TRIAL_SIZE_A_LITERAL = 50_000, 50  # in elements, dead ones included: a fraction of a second
 
 
 def neighbours_of(clauses: list[list[int]], num_vars: int) -> list[set[int]]:
@@ -32,8 +35,8 @@ def neighbours_of(clauses: list[list[int]], num_vars: int) -> list[set[int]]:
     return neighbours
 
 
-def eliminate(neighbours: list[set[int]]) -> list[int]:
-    """The variables in min-fill order. Each keeps the neighbours that it had at its turn."""
+def eliminate(neighbours: list[set[int]], widest: float = math.inf) -> list[int]:
+    """The variables in min-fill order, until one has over `widest` neighbours. Each keeps those it had at its turn."""
 
     def cost(variable: int) -> tuple[int, int, int]:
         near = neighbours[variable]
@@ -48,6 +51,8 @@ def eliminate(neighbours: list[set[int]]) -> list[int]:
         if costs.get(variable := entry[2]) != entry:
             continue
         del costs[variable]
+        if len(neighbours[variable]) > widest:
+            break
         order.append(variable)
         for other in neighbours[variable]:
             neighbours[other] |= neighbours[variable]
@@ -85,18 +90,26 @@ def vtree_text(order: list[int], parents: dict[int, int]) -> str:
     return "\n".join([f"vtree {len(lines)}", *lines, ""])
 
 
-def compile_clauses(clauses: list[list[int]]) -> None:
+def compile_clauses(clauses: list[list[int]], num_vars: int, trial: bool) -> None:
     """Conjoins along the elimination tree, so the work follows the treewidth. No timed search: the result repeats."""
     from pysdd.sdd import SddManager, Vtree
 
-    num_vars = max(abs(literal) for clause in clauses for literal in clause)
     neighbours = neighbours_of(clauses, num_vars)
-    order = eliminate(neighbours)
+    order = eliminate(neighbours, WIDEST_TRIAL if trial else math.inf)
+    if len(order) < num_vars:
+        leave()
+    width = max(map(len, neighbours))
+    budget = TRIAL_SIZE + TRIAL_SIZE_A_LITERAL * sum(map(len, clauses)) if trial and width > NARROW else math.inf
     turn = {variable: index for index, variable in enumerate(order)}
     parents = {variable: min(neighbours[variable], key=turn.__getitem__, default=0) for variable in order}
     with open("formula.vtree", "w") as file:
         file.write(vtree_text(order, parents))
     manager = SddManager.from_vtree(Vtree.from_file(b"formula.vtree"))
+
+    def conjoin(left: Any, right: Any) -> Any:
+        if manager.size() > budget:
+            leave()
+        return manager.conjoin(left, right)
 
     buckets: dict[int, list[Any]] = {variable: [] for variable in (0, *order)}
     for clause in clauses:
@@ -105,29 +118,25 @@ def compile_clauses(clauses: list[list[int]]) -> None:
         for literal in clause:
             node = node | manager.literal(literal)
         buckets[abs(clause[0])].append(node)
-    for variable in order:
-        if parts := buckets.pop(variable):
-            buckets[parents[variable]].append(merge_in_pairs(parts, manager.conjoin))
-    manager.save(b"formula.sdd", merge_in_pairs(buckets[0], manager.conjoin))
+    with open("progress", "w", buffering=1) as progress:
+        for done, variable in enumerate(order):
+            if parts := buckets.pop(variable):
+                progress.seek(0)
+                progress.write(f"{done:,} of {num_vars:,} variables\n")
+                buckets[parents[variable]].append(merge_in_pairs(parts, conjoin))
+    root = merge_in_pairs(buckets[0], conjoin)
+    if manager.size() <= budget:
+        manager.save(b"formula.sdd", root)
+    leave()
+
+
+def leave() -> NoReturn:
     os._exit(0)  # freeing the nodes one by one is slow
 
 
-def confine(max_bytes: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    if sys.platform == "linux":
-        import resource
-
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # never outlive the caller
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        in_force = resource.getrlimit(resource.RLIMIT_AS)[0]
-        if in_force == resource.RLIM_INFINITY or in_force > max_bytes:
-            resource.setrlimit(resource.RLIMIT_AS, (max_bytes, max_bytes))
-
-
 if __name__ == "__main__":
-    sys.path.append(os.path.abspath(sys.argv[3]))  # the caller may have found it on a path of its own
-    os.chdir(sys.argv[1])
-    confine(int(sys.argv[2]))
+    sys.path.append(sys.argv[1])  # the caller may have found it on a path of its own
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.stack_size(STACK_BYTES)
-    with open("clauses.json") as source, ThreadPoolExecutor(1) as pool:
-        pool.submit(compile_clauses, json.load(source)).result()
+    with open("task.json") as source, ThreadPoolExecutor(1) as pool:
+        pool.submit(compile_clauses, **json.load(source)).result()

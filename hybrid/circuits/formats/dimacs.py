@@ -8,7 +8,9 @@ from typing import NamedTuple
 from hybrid.circuits.formats.weight_lines import WeightLines
 from hybrid.circuits.text import Line, Refusal, check_declared_variables, integers, unexpected
 
-_PROJECTED_TASKS = (b"pmc", b"pwmc", b"wpmc")
+_MAXSAT = (
+    "'p wcnf' with weights on clauses is MaxSAT, which has no count; for counting, it needs 'w literal weight 0' lines"
+)
 
 
 class Cnf(NamedTuple):
@@ -18,10 +20,13 @@ class Cnf(NamedTuple):
 
 def read_cnf(header: Line, lines: Iterator[Line], weights: WeightLines, num_vars: int | None) -> Cnf:
     line, words = header
-    if words[:2] != [b"p", b"cnf"] or len(words) != 4:
+    if words[1:2] == [b"wcnf"] and len(words) == 5:
+        raise Refusal(line, _MAXSAT)
+    if len(words) != 4 or words[1] not in (b"cnf", b"wcnf"):
         raise unexpected(line, words, "'p cnf variables clauses'")
     declared, promised = integers(line, words, 2)
     check_declared_variables(line, declared, num_vars)
+    weights.header = words[1]
     clauses: list[list[int]] = []
     clause: list[int] = []
     for line, words in lines:
@@ -31,7 +36,8 @@ def read_cnf(header: Line, lines: Iterator[Line], weights: WeightLines, num_vars
             continue
         for literal in integers(line, words, 0):
             if abs(literal) > declared:
-                raise Refusal(line, f"literal {literal} is out of range: variables are from 1 to {declared}")
+                hint = f" ({_MAXSAT})" if weights.header == b"wcnf" and not weights.given else ""
+                raise Refusal(line, f"literal {literal} is out of range: variables are from 1 to {declared}{hint}")
             if literal:
                 clause.append(literal)
             else:
@@ -44,24 +50,9 @@ def read_cnf(header: Line, lines: Iterator[Line], weights: WeightLines, num_vars
             raise unexpected(line, words, "only a 0 after the '%' that ends the formula")
     if len(clauses) != promised:
         raise Refusal(header[0], f"the header declares {promised} clauses, but the file has {len(clauses)}")
+    if weights.header == b"wcnf" and clauses and not weights.given:
+        raise Refusal(header[0], f"{_MAXSAT}, or the header 'p cnf'")
     return Cnf(declared, clauses)
-
-
-def read_comments(comments: list[Line], weights: WeightLines, num_vars: int) -> None:
-    """Takes their weights, and refuses a projection, unless it keeps every variable."""
-    projection, shown = 0, set()
-    for line, words in comments:
-        if words[1:3] == [b"p", b"show"] or (words[1] == b"ind" and words[2].isdigit()):
-            projection = projection or line
-            shown.update(integers(line, words, 2 if words[1] == b"ind" else 3))
-        elif words[1] == b"t" and words[2] in _PROJECTED_TASKS:
-            projection = projection or line
-        else:
-            weights.read(line, words)
-    kept = sum(1 <= variable <= num_vars for variable in shown)
-    if projection and kept < num_vars:
-        cause = f"projected counting (on {kept} of {num_vars} variables) is not supported"
-        raise Refusal(projection, f"{cause}: to count over all, remove the 'c p show', 'c ind' and 'c t' lines")
 
 
 def read_weights(path: Path, lines: Iterator[Line], num_vars: int) -> tuple[WeightLines, int]:
