@@ -1,13 +1,25 @@
 """Reduced ordered decision diagrams. Each OR decides one variable, so its children exclude each other."""
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 
-from hybrid.circuits.graph import FALSE, TRUE, Graph
+from hybrid.circuits.graph import FALSE, TRUE
 from hybrid.circuits.text import CircuitError
 
 MAX_STEPS = 2**21
 
-Operator = Callable[[int, int], int]  # and_, or_ or xor, on FALSE and TRUE
+Operator = Callable[..., int]  # and_, or_, xor or only_one
+
+# The operand that changes nothing, and the one that settles the result.
+_CONSTANTS: dict[Operator, tuple[int, int | None]] = {
+    operator.and_: (TRUE, FALSE),
+    operator.or_: (FALSE, TRUE),
+    operator.xor: (FALSE, None),
+}
+
+
+def only_one(*values: int) -> bool:
+    return sum(values) == 1
 
 
 class Diagram:
@@ -16,7 +28,8 @@ class Diagram:
     def __init__(self) -> None:
         self.nodes = [(0, FALSE, FALSE), (0, TRUE, TRUE)]  # variable, node if false, node if true
         self._unique: dict[tuple[int, int, int], int] = {}
-        self._results: dict[tuple[Operator, int, int], int] = {}
+        self._results: dict[Operator, dict[tuple[int, int], int]] = {each: {} for each in _CONSTANTS}
+        self._steps = 0
 
     def decide(self, variable: int, low: int, high: int) -> int:
         if low == high:
@@ -26,52 +39,59 @@ class Diagram:
             self.nodes.append(key)
         return node
 
-    def combine(self, operator: Operator, operands: list[int]) -> int:
-        """Merges neighbours in pairs: one by one, a long clause could take quadratic time."""
-        operands = sorted(operands, key=lambda node: self.nodes[node][0])
-        while len(operands) > 1:
-            merged = [self._apply(operator, *pair) for pair in zip(operands[::2], operands[1::2], strict=False)]
-            operands = merged + operands[2 * len(merged) :]
-        return operands[0]
+    def spend(self, steps: int) -> None:
+        self._steps += steps
+        if self._steps > MAX_STEPS:
+            advice = "give related variables numbers that are close, or write it as CNF"
+            raise CircuitError(f"the formula takes over {MAX_STEPS} steps to compile: {advice}")
 
-    def _known(self, operator: Operator, left: int, right: int) -> int | None:
-        left, right = (left, right) if left < right else (right, left)
-        if right <= TRUE:
-            return operator(left, right)
-        if left <= TRUE or left == right:  # a function of `right` alone
-            sides = (left, left) if left <= TRUE else (FALSE, TRUE)
-            if_false, if_true = operator(sides[0], FALSE), operator(sides[1], TRUE)
-            if if_false <= if_true:
-                return if_true if if_false == if_true else right
-        return self._results.get((operator, left, right))
+    def negate(self, node: int) -> int:
+        return self.apply(operator.xor, node, TRUE)
 
-    def _apply(self, operator: Operator, left: int, right: int) -> int:
-        pending = [(left, right)]
-        while (result := self._known(operator, left, right)) is None:
-            pair = pending[-1]
-            variable = max(self.nodes[pair[0]][0], self.nodes[pair[1]][0])
-            branches = [self.nodes[node][1:] if self.nodes[node][0] == variable else (node, node) for node in pair]
-            lows, highs = zip(*branches, strict=True)
-            if (low := self._known(operator, *lows)) is None:
-                pending.append(lows)
-            elif (high := self._known(operator, *highs)) is None:
-                pending.append(highs)
+    def combine(self, combine: Operator, operands: Iterable[int]) -> int:
+        nodes = sorted(operands, key=lambda node: self.nodes[node][0])
+        if combine is only_one:
+            return self._only_one(nodes)
+        while len(nodes) > 1:  # neighbours in pairs: one by one, a long clause could take quadratic time
+            merged = [self.apply(combine, *pair) for pair in zip(nodes[::2], nodes[1::2], strict=False)]
+            nodes = merged + nodes[2 * len(merged) :]
+        return nodes[0] if nodes else _CONSTANTS[combine][0]
+
+    def _only_one(self, lowest_first: list[int]) -> int:
+        one, none = FALSE, TRUE
+        for node in lowest_first:
+            absent = self.negate(node)
+            cases = self.apply(operator.and_, node, none), self.apply(operator.and_, absent, one)
+            one, none = self.apply(operator.or_, *cases), self.apply(operator.and_, absent, none)
+        return one
+
+    def apply(self, combine: Operator, left: int, right: int) -> int:
+        nodes, results, (neutral, settling) = self.nodes, self._results[combine], _CONSTANTS[combine]
+        done: list[int] = []
+        pending = [(left, right, 0)]  # a pair comes back with its variable once both branches are done
+        while pending:
+            left, right, variable = pending.pop()
+            if variable:
+                high = done.pop()
+                done[-1] = results[left, right] = self.decide(variable, done[-1], high)
+                self.spend(1)
+                continue
+            if left > right:
+                left, right = right, left
+            if left == neutral:
+                done.append(right)
+            elif left == settling:
+                done.append(left)
+            elif left == right:
+                done.append(FALSE if settling is None else left)
+            elif (known := results.get((left, right))) is not None:
+                done.append(known)
             else:
-                self._results[operator, min(pair), max(pair)] = self.decide(variable, low, high)
-                pending.pop()
-                if len(self._results) > MAX_STEPS:
-                    advice = "give related variables numbers that are close, or write it as CNF"
-                    raise CircuitError(f"the formula takes over {MAX_STEPS} steps to compile: {advice}")
-        return result
-
-    def add_to(self, graph: Graph, root: int) -> int:
-        used = {root}
-        for node in range(root, TRUE, -1):
-            if node in used:
-                used.update(self.nodes[node][1:])
-        built = {FALSE: FALSE, TRUE: TRUE}
-        for node in sorted(used - {FALSE, TRUE}):
-            variable, low, high = self.nodes[node]
-            terms = (graph.literal(variable, 0), built[high]), (graph.literal(-variable, 0), built[low])
-            built[node] = graph.disjoin(terms, 0)
-        return built[root]
+                variable, left_low, left_high = nodes[left]
+                other, right_low, right_high = nodes[right]
+                if variable < other:
+                    variable, left_low, left_high = other, left, left
+                elif other < variable:
+                    right_low = right_high = right
+                pending += (left, right, variable), (left_high, right_high, 0), (left_low, right_low, 0)
+        return done[0]
