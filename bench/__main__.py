@@ -13,6 +13,7 @@ BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "ll
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading"]
 WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
+MAKES_DATA = {"circuits"}
 WITHOUT_GPU = {"reading", "novelty"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
@@ -27,7 +28,8 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.names) - set(BENCHMARKS):
         parser.error(f"unknown benchmark {', '.join(unknown)}")
-    if (needy := WITH_DATA & set(options.names or BENCHMARKS)) and not (options.data and options.data.is_dir()):
+    needy = (WITH_DATA if options.data else WITH_DATA - MAKES_DATA) & set(options.names or BENCHMARKS)
+    if needy and not (options.data and options.data.is_dir()):
         parser.error(f"--data must name the folder of reference data, for {', '.join(sorted(needy))}")
     if not torch.cuda.is_available() and set(options.names or BENCHMARKS) - WITHOUT_GPU:
         parser.error(f"the benchmarks need a GPU, except for {', '.join(WITHOUT_GPU)}")
@@ -35,7 +37,7 @@ def main() -> None:
     for name in options.names or BENCHMARKS:
         module = importlib.import_module(f"bench.{name}")
         folders = [options.data] * (name in WITH_DATA) + [options.out] * (name in WITH_PLOT)
-        page = markdown(name, module.__doc__, module.run(*folders), " --data DATA" if name in WITH_DATA else "")
+        page = markdown(name, module.__doc__, module.run(*folders), " --data DATA" * (name in needy))
         (options.out / f"{name}.md").write_text(page)
         print(page, flush=True)
         if name not in WITHOUT_GPU:

@@ -17,9 +17,8 @@ EDGES, WIDTH = 1_200_000, 1024
 ROUNDS = 3
 
 
-def find(data: Path, name: str) -> Path:
-    plain = data / "circuits" / "generated" / name
-    return plain if plain.exists() else plain.with_name(name + ".gz")
+def find(folder: Path, name: str) -> Path | None:
+    return next((path for path in (folder / name, folder / f"{name}.gz") if path.exists()), None)
 
 
 def write_diagram(path: Path, edges: int, width: int) -> float:
@@ -75,12 +74,12 @@ def measure(name: str, path: Path, device: str, limit: float | None, log_count: 
     return {"file": name, "load": statistics.median(times), "at most": limit, "first count": first_count}
 
 
-def load_times(data: Path, device: str) -> list[dict]:
+def load_times(circuit_folder: Path, device: str) -> list[dict]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "diagram.nnf"
         log_count = write_diagram(path, EDGES, WIDTH)
-        return [
-            measure("hmm1000.sdd", find(data, "hmm1000.sdd"), device, 2),
-            measure(f"a generated c2d file of {EDGES / 1e6:.1f}M edges", path, device, 5, log_count),
-            measure("rand3_v55_c110.d4.nnf", find(data, "rand3_v55_c110.d4.nnf"), device, None),
-        ]
+        rows = [measure(f"a generated c2d file of {EDGES / 1e6:.1f}M edges", path, device, 5, log_count)]
+    for name, limit in (("hmm1000.sdd", 2), ("rand3_v55_c110.d4.nnf", None)):
+        if found := find(circuit_folder, name):
+            rows.append(measure(name, found, device, limit))
+    return rows

@@ -51,12 +51,19 @@ def random_weights(batch: int, num_vars: int, dtype: torch.dtype, device: str) -
     return Weights(logsigmoid(logits).to(device, dtype), logsigmoid(-logits).to(device, dtype))
 
 
+def root_factors(weights: Weights, roots: int) -> Tensor:
+    """The gradient by each root, [batch, roots]. They differ, as a loss would make them."""
+    factors = torch.linspace(1, 2, roots).to(weights.log_true)
+    return factors.expand(*weights.log_true.shape[:-1], roots).contiguous()
+
+
 def our_step(circuit: Circuit, weights: Weights, validate: bool | None = None) -> Step:
-    leaves, ones = weights.leaves(), weights.log_true.new_ones(len(weights.log_true))
+    leaves, factors = weights.leaves(), root_factors(weights, circuit.num_roots or 1)
+    factors = factors if circuit.num_roots else factors[..., 0]
 
     def step() -> Results:
         value = circuit.log_wmc(*leaves, validate=validate)
-        return value.detach(), *torch.autograd.grad(value, leaves, ones)
+        return value.detach(), *torch.autograd.grad(value, leaves, factors)
 
     return step
 
@@ -80,13 +87,23 @@ def load_klay(path: Path) -> torch.nn.Module:
     return circuit.to_torch_module("log", compile=False)
 
 
+def klay_of_nodes(nodes: list) -> torch.nn.Module:
+    import klay
+
+    circuit = klay.Circuit()
+    for node in nodes:
+        circuit.add_sdd(node)
+    circuit.remove_unused_nodes()
+    return circuit.to_torch_module("log", compile=False)
+
+
 def klay_step(module: torch.nn.Module, weights: Weights) -> Step:
     leaves = weights.leaves()
-    ones = leaves.log_true.new_ones(*leaves.log_true.shape[:-1], 1)
+    factors = root_factors(weights, module(*weights).shape[-1])
 
     def step() -> Results:
         value = module(*leaves)
-        return value.detach(), *torch.autograd.grad(value, leaves, ones)
+        return value.detach(), *torch.autograd.grad(value, leaves, factors)
 
     return step
 
@@ -94,12 +111,12 @@ def klay_step(module: torch.nn.Module, weights: Weights) -> Step:
 def klay_layers_step(module: torch.nn.Module, weights: Weights) -> Step:
     """Without `encode_input`, whose copy from the host cannot be captured."""
     encoded = module.encode_input(*weights).contiguous().requires_grad_()  # rows: 0, 1, then each variable's two
-    ones = encoded.new_ones(1, *encoded.shape[1:])
+    factors = root_factors(weights, module(*weights).shape[-1]).t().contiguous()
 
     def step() -> Results:
         value = module.layers(encoded)
-        (gradient,) = torch.autograd.grad(value, encoded, ones)
-        return value.detach(), gradient[2::2].t(), gradient[3::2].t()
+        (gradient,) = torch.autograd.grad(value, encoded, factors)
+        return value.detach().t(), gradient[2::2].t(), gradient[3::2].t()
 
     return step
 

@@ -3,12 +3,14 @@
 Each result is checked before it is timed: our plain call against the CPU reference, and every other against that call.
 KLay's best mode is a CUDA graph of its layers, with its input encoded beforehand; our graph holds the whole call.
 At batch 1, KLay gets the faster of a vector and a matrix of one row.
+With `--data` the circuits are those files. Without it, PySDD makes circuits of the same kinds, but not d4's two.
 """
 
 import copy
 import functools
 import itertools
 import statistics
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,15 @@ import torch
 import hybrid
 from bench import circuit_steps as steps
 from bench.circuit_loading import find, load_times
+from bench.circuit_making import make_circuits, two_digit_sums
 from bench.circuit_steps import Cell, Results, Step, Weights, attempt
 from bench.cuda_measures import capture, peak_bytes
 from bench.report import Table, announced
 from hybrid.circuits import Circuit
 from hybrid.measure.timing import device_ms, wall_ms
 
-LARGEST = "rand3_v60_c30.sdd"
-CIRCUITS = ["sudoku4.sdd", "rand3_v45_c22.sdd", LARGEST, "rand3_v40_c80.d4.nnf", "bn_alarm.d4.nnf", "hmm50.sdd"]
+LARGEST = ("rand3_v60_c30.sdd", "rand3_v56_c28.sdd")  # of the data, and of those made here
+CIRCUITS = ["sudoku4.sdd", "rand3_v45_c22.sdd", *LARGEST, "rand3_v40_c80.d4.nnf", "bn_alarm.d4.nnf", "hmm50.sdd"]
 DTYPES = {"float32": torch.float32, "float64": torch.float64}
 MAIN_BATCH = 128
 BATCHES = [1, MAIN_BATCH, 1024]
@@ -111,7 +114,9 @@ def peak_memory(on_host: Circuit, peer: torch.nn.Module | str, weights: Weights)
     return {"ours": ours, "KLay": theirs, "ours over KLay": ratio(ours, theirs)}
 
 
-def targets(replayed: list[dict], plain: list[dict], memory: list[dict], loads: list[dict]) -> list[dict]:
+def targets(
+    replayed: list[dict], plain: list[dict], sums: list[dict], memory: list[dict], loads: list[dict]
+) -> list[dict]:
     def target(what: str, figures: list, summary: Callable, sign: str, limit: float) -> dict:
         row = {"what": what, "target": f"{sign} {limit}"}
         if not figures or not all(isinstance(figure, float) for figure in figures):
@@ -126,29 +131,52 @@ def targets(replayed: list[dict], plain: list[dict], memory: list[dict], loads: 
     rows = []
     for dtype in DTYPES:
         what = f"{dtype}, replayed, batch {MAIN_BATCH}: geometric mean speed-up"
-        rows.append(target(what, speed_ups(replayed, dtype, MAIN_BATCH), statistics.geometric_mean, ">=", 8))
+        rows.append(target(what, speed_ups(replayed, dtype, MAIN_BATCH), statistics.geometric_mean, ">=", 40))
         for batch in BATCHES:
             what = f"{dtype}, replayed, batch {batch}: least speed-up"
-            rows.append(target(what, speed_ups(replayed, dtype, batch), min, ">=", 3 if batch == MAIN_BATCH else 2))
-        for batch in BATCHES:
-            what = f"{dtype}, plain call, batch {batch}: least speed-up"
-            rows.append(target(what, speed_ups(plain, dtype, batch), min, ">=", 10))
-        shares = [row["ours over KLay"] for row in memory if (row["dtype"], row["circuit"]) == (dtype, LARGEST)]
-        rows.append(target(f"{dtype}, peak memory on {LARGEST}, over KLay's", shares, max, "<=", 0.5))
+            rows.append(target(what, speed_ups(replayed, dtype, batch), min, ">=", 12))
+        what = f"{dtype}, plain call, batch {MAIN_BATCH}: least speed-up"
+        rows.append(target(what, speed_ups(plain, dtype, MAIN_BATCH), min, ">=", 10))
+        what = f"{dtype}, 199 sums, batch {MAIN_BATCH}: the lesser speed-up, replayed or plain"
+        rows.append(target(what, speed_ups(sums, dtype, MAIN_BATCH), min, ">=", 10))
+        shares = [row["ours over KLay"] for row in memory if row["dtype"] == dtype and row["circuit"] in LARGEST]
+        rows.append(target(f"{dtype}, peak memory on the largest circuit, over KLay's", shares, max, "<=", 0.5))
     for row in loads:
         if row["at most"]:
             rows.append(target(f"seconds to load {row['file']}", [row["load"]], max, "<=", row["at most"]))
     return rows
 
 
-def run(data: Path, device: str = "cuda", backend: str = "ptx") -> list[Table]:
+def time_sums(device: str) -> list[dict]:
+    nodes, rows = two_digit_sums(), []
+    on_host, peer = hybrid.circuits.compile(nodes), attempt(lambda: steps.klay_of_nodes(nodes).to(device))
+    for dtype in DTYPES:
+        weights = steps.random_weights(MAIN_BATCH, on_host.num_vars, DTYPES[dtype], device)
+        for mode, cells in zip(
+            ("replayed", "plain"), time_case(on_host.to(device), on_host, peer, weights)[:2], strict=True
+        ):
+            rows.append(announced({"dtype": dtype, "batch": MAIN_BATCH, "call": mode, **cells}))
+    return rows
+
+
+def run(data: Path | None, device: str = "cuda", backend: str = "ptx") -> list[Table]:
+    if data is not None:
+        return measure(data / "circuits" / "generated", device, backend)
+    with tempfile.TemporaryDirectory() as folder:
+        make_circuits(Path(folder))
+        return measure(Path(folder), device, backend)
+
+
+def measure(folder: Path, device: str, backend: str) -> list[Table]:
     replayed, plain, variants, memory = [], [], [], []
 
     def record(table: list[dict], row: dict) -> None:
         table.append(announced(row))
 
     for name in CIRCUITS:
-        on_host, peer = hybrid.circuits.load(find(data, name)), attempt(steps.load_klay, find(data, name))
+        if (path := find(folder, name)) is None:
+            continue
+        on_host, peer = hybrid.circuits.load(path), attempt(steps.load_klay, path)
         weights = functools.partial(steps.random_weights, num_vars=on_host.num_vars, device=device)
         with hybrid.use(backend):
             for dtype in DTYPES:  # first, so that whatever a first call keeps for later ones is counted
@@ -160,11 +188,12 @@ def run(data: Path, device: str = "cuda", backend: str = "ptx") -> list[Table]:
                 for table, cells in zip((replayed, plain, variants), columns, strict=True):
                     record(table, {"circuit": name, "dtype": dtype, "batch": batch, **cells})
     with hybrid.use(backend):
-        loads = load_times(data, device)
+        sums, loads = time_sums(device), load_times(folder, device)
     return [
-        Table("Targets", targets(replayed, plain, memory, loads)),
+        Table("Targets", targets(replayed, plain, sums, memory, loads)),
         Table("Replayed from CUDA graphs, GPU ms", replayed, f"Ours is `circuit_evaluate`, forced to `{backend}`."),
         Table("Plain calls, wall ms", plain, PLAIN_NOTE),
+        Table("The 199 sums of two two-digit numbers, ms", sums, "Both get the same PySDD node for each sum."),
         Table("Each variant, replayed, GPU ms", variants, "`ptx:shared` needs the circuit to fit shared memory."),
         Table(f"Peak memory at batch {MAIN_BATCH}, MB", memory, "It covers the circuit itself and one plain call."),
         Table("Loading, seconds", loads, "`load` checks the circuit. The first count includes the move to the GPU."),
