@@ -55,7 +55,7 @@ def text_of(file: IO[bytes], path: Path) -> bytes:
     if data.startswith(b"\x1f\x8b"):
         if (limit := max(MAX_LINE_BYTES, MAX_EXPANSION * len(data))) < MAX_BYTES:
             refusal = (
-                f"{path}: the gzip data grows over {MAX_EXPANSION} times, as no formula does; unzip it if it is one"
+                f"{path}: the gzip data grows over {MAX_EXPANSION} times, which is the limit: unzip it if it is sound"
             )
         try:
             data = _read_bounded(gzip.GzipFile(fileobj=io.BytesIO(data)), min(limit, MAX_BYTES), refusal)
@@ -68,7 +68,8 @@ def text_of(file: IO[bytes], path: Path) -> bytes:
 
 def content_lines(text: bytes, comments: list[Line] | None = None) -> Iterator[Line]:
     """The lines that are neither blank nor comments. Comments that may change the count join `comments`."""
-    for number, line in enumerate(io.BytesIO(text.replace(b"\r\n", b"\n").replace(b"\r", b"\n")), 1):
+    text = text.replace(b"\r\n", b"\n").replace(b"\r", b"\n").replace("\N{NO-BREAK SPACE}".encode(), b" ")
+    for number, line in enumerate(io.BytesIO(text), 1):
         if len(line) > MAX_LINE_BYTES:
             raise Refusal(number, f"the line is over the limit of {MAX_LINE_BYTES} bytes")
         words = line.split()

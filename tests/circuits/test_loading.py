@@ -24,6 +24,7 @@ SAVED_AS = {
     "gzip": lambda source: gzip.compress(source.encode()),
     "bom and crlf": lambda source: source.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda source: source.replace("\n", "\r"),
+    "pasted from a page": lambda source: source.replace(" ", "\N{NO-BREAK SPACE}"),
     "utf-16": lambda source: source.encode("utf-16"),
     "tabs and blank lines": lambda source: source.replace(" ", "\t ").replace("\n", " \n\n "),
     "comments, no last newline": lambda source: "c caf\u00e9 my_file\n" + source.strip().replace("\n", "\nc\n"),

@@ -12,23 +12,26 @@ from hybrid.circuits.text import Line, Refusal, integers, unexpected
 _PROJECTED_TASKS = (b"pmc", b"pwmc", b"wpmc")
 _MULTIPLY = [b"c", b"MUST", b"MULTIPLY", b"BY"]
 _POWER_OF_TWO = re.compile(rb"2(?:\*\*|\^)(\d{1,9})")
-_HINTS = (b"optshow", b"no-touch", b"cnf", b"wcnf")  # after `c p`; the last two are headers put out of use
+_HINTS = (b"no-touch", b"cnf", b"wcnf")  # after `c p`; the last two are headers put out of use
 
 
 def read_comments(comments: list[Line], weights: WeightLines, num_vars: int) -> None:
     """Takes their weights, and refuses a projection, unless it keeps every variable."""
     projection, shown, unweighted = 0, set(), 0
+    defined: set[int] = set()  # by the shown variables, so that counting over them too changes no plain count
     for line, words in comments:
         if words[1:3] == [b"p", b"show"] or (words[1] == b"ind" and words[2].isdigit()):
             projection = projection or line
             shown.update(integers(line, words, 2 if words[1] == b"ind" else 3))
+        elif words[1:3] == [b"p", b"optshow"]:
+            defined.update(integers(line, words, 3))
         elif words[1] == b"t" and words[2] in _PROJECTED_TASKS:
             projection = projection or line
         elif words[1:] == [b"t", b"mc"]:
             unweighted = line
         elif not weights.read(line, words) and words[1] == b"p" and words[2] not in _HINTS and words[-1] == b"0":
             _warn_ignored(weights.path, line, words)
-    kept = sum(1 <= variable <= num_vars for variable in shown)
+    kept = sum(1 <= variable <= num_vars for variable in (shown if weights.given else shown | defined))
     if projection and kept < num_vars:
         cause = f"projected counting (on {kept} of {num_vars} variables) is not supported"
         raise Refusal(projection, f"{cause}: to count over all, remove the 'c p show', 'c ind' and 'c t' lines")
