@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from triton.language import core, semantic
 from triton.runtime import interpreter
 
 
@@ -17,7 +18,7 @@ def accept_new_numpy():
 
 
 def speed_up():
-    """Spares it two kinds of work that have no effect, and that take two thirds of its time."""
+    """Spares it work that has no effect or that it repeats, which is most of its time."""
     # It checks each integer operation for overflow, and outside debug mode drops the answer.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
@@ -35,3 +36,49 @@ def speed_up():
         return run(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
+    _remember_types()
+
+
+def _remembering(function, key):
+    known = {}
+
+    def remembered(*args):
+        if (found := known.get(name := key(*args))) is None:
+            found = known[name] = function(*args)
+        return found
+
+    return remembered
+
+
+def _remembering_fields(owner, key):
+    """From the arguments of a constructor, the attributes that it sets."""
+    init = owner.__init__
+
+    def fields(*args):
+        init(made := object.__new__(owner), *args)
+        return vars(made)
+
+    return _remembering(fields, key)
+
+
+def _remember_types():
+    """It derives the type and the shape of each result afresh. The first of a kind still gets Triton's checks."""
+    block_fields = _remembering_fields(
+        core.block_type, lambda element, shape: (element.name, *[getattr(size, "value", size) for size in shape])
+    )
+    # A block's name is <shape, element>, so all tensors of one shape get the same object as their shape.
+    tensor_fields = _remembering_fields(core.tensor, lambda handle, type: type.name.rpartition(",")[0])
+    broadcast = semantic.TritonSemantic.broadcast_impl_value
+
+    def init_block(self, element_ty, shape):
+        self.__dict__.update(block_fields(element_ty, shape), element_ty=element_ty)
+
+    def init_tensor(self, handle, type):
+        self.__dict__.update(tensor_fields(None, type), handle=handle, type=type, dtype=type.scalar)
+
+    def broadcast_unless_alike(self, lhs, rhs):
+        return (lhs, rhs) if lhs.shape is rhs.shape else broadcast(self, lhs, rhs)
+
+    core.block_type.__init__, core.tensor.__init__ = init_block, init_tensor
+    semantic.TritonSemantic.broadcast_impl_value = broadcast_unless_alike
+    interpreter._get_np_dtype = _remembering(interpreter._get_np_dtype, lambda type: type.name)

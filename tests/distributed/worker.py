@@ -12,7 +12,7 @@ from torch import distributed, multiprocessing
 
 import hybrid
 from tests.distributed import detect_checks, model_checks, optimizer_checks
-from tests.interpreter import accept_new_numpy
+from tests.interpreter import accept_new_numpy, speed_up
 
 
 def checks_in(module):
@@ -47,6 +47,8 @@ def work(rank, folder, kind, size):
 if __name__ == "__main__":
     folder, kind, size = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     accept_new_numpy()
+    if kind == "cpu":
+        speed_up()
     if size == 1:
         work(0, folder, kind, size)
     else:

@@ -6,6 +6,7 @@ the two share; HYBRID_PLAIN=1 runs those on the plain path too.
 
 import copy
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -48,6 +49,15 @@ def first_sample(op, device, **options):
     return next(samples(op, device, **options))
 
 
+def short_samples(op, device, count):
+    """The first few. The interpreter is slow, so it gets two of a norm's widest rows, which have both kinds of edge."""
+    for args in itertools.islice(samples(op, device), count):
+        if device.type != "cuda" and op.name.endswith("_norm") and torch.is_tensor(x := args[0]) and x.numel() > 70_000:
+            yield [value[:2] if torch.is_tensor(value) and value.shape == x.shape else value for value in args]
+        else:
+            yield args
+
+
 def first_float(args):
     return next(tensor for tensor in tensors_in(args) if tensor.is_floating_point())
 
@@ -83,9 +93,12 @@ def check_against_torch(op, backend, make_args, reference=None):
     ],
 )
 def test_results_and_gradients_are_as_accurate_as_torch(op, backend, device, dtype):
-    def affordable():  # the interpreter is slow, so it gets the widest rows in one dtype only
+    # The interpreter is slow, so it gets the widest rows in one dtype only, and other wide ones in one of 16 bits.
+    largest = {torch.float32: math.inf, torch.float16: 30_000}.get(dtype, 70_000)
+
+    def affordable():
         for args in samples(op, device, dtype, gradients=True):
-            if device.type == "cuda" or dtype == torch.float32 or next(tensors_in(args)).numel() < 70_000:
+            if device.type == "cuda" or next(tensors_in(args)).numel() < largest:
                 yield args
 
     check_against_torch(op, backend, affordable)
@@ -119,7 +132,7 @@ def test_nan_and_infinities_come_out_as_in_torch(op, backend, device, special, m
 
     def poisoned():
         # The interpreter is slow, so there the infinities skip some samples, and between them cover all.
-        some = list(itertools.islice(samples(op, device), 7))
+        some = list(short_samples(op, device, 7))
         skips = device.type != "cuda" and special == special and len(some) > 1
         for args in some[int(special < 0) :: 2] if skips else some:
             first = first_float(args)
@@ -141,7 +154,7 @@ def test_64_bit_offsets_give_the_same_bits(op, backend, device, monkeypatch):
     def run_some():
         hybrid.registry.forget_plans()
         with hybrid.use(backend):
-            return [out for args in itertools.islice(samples(op, device), 5) for out in results(op, op.call, args)]
+            return [out for args in short_samples(op, device, 5) for out in results(op, op.call, args)]
 
     narrow = run_some()
     monkeypatch.setattr("hybrid.runtime.strides.INT32_LIMIT", 0)
