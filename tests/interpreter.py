@@ -1,6 +1,7 @@
 """Adjustments to Triton's interpreter."""
 
 import dataclasses
+import gc
 
 from triton.language import core, semantic
 from triton.runtime import interpreter
@@ -37,6 +38,7 @@ def speed_up():
 
     interpreter._patch_lang, interpreter.InterpretedFunction.run = patch_once, run_afresh
     _remember_types()
+    gc.set_threshold(20_000)  # its many small objects set off full collections, over all that torch has imported
 
 
 def _remembering(function, key):
