@@ -11,10 +11,10 @@ from bench.report import markdown
 
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
-BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading"]
+BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading", "programs"]
 WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
 MAKES_DATA = {"circuits"}
-WITHOUT_GPU = {"reading", "novelty"}
+WITHOUT_GPU = {"reading", "novelty", "programs"}
 WITH_PLOT = {"kernels", "fp8_training"}
 
 

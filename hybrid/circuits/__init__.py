@@ -5,6 +5,8 @@ from hybrid.circuits.circuit import Circuit
 from hybrid.circuits.constraints import exactly_one
 from hybrid.circuits.formula import Formula, variable
 from hybrid.circuits.loading import load
+from hybrid.circuits.programs.loading import load_program
+from hybrid.circuits.programs.program import Program
 from hybrid.circuits.roots import compile
 from hybrid.circuits.text import CircuitError
 
@@ -13,11 +15,13 @@ __all__ = [
     "Circuit",
     "CircuitError",
     "Formula",
+    "Program",
     "categorical",
     "categoricals",
     "compile",
     "exactly_one",
     "load",
+    "load_program",
     "table",
     "variable",
 ]

@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from hybrid.cli import bench, check, compile, count, demo, detect, info, listing, tune
+from hybrid.cli import bench, check, compile, count, demo, detect, infer, info, listing, tune
 from hybrid.cli.literals import LiteralsCommand
 from hybrid.core.dispatch import BackendNotSupported
 from hybrid.core.registry import KernelNotFound
@@ -30,6 +30,7 @@ app.command("tune")(tune.tune)
 app.command("check")(check.check)
 app.command("detect")(detect.detect)
 app.command("count", cls=LiteralsCommand)(count.count)
+app.command("infer")(infer.infer)
 app.command("compile")(compile.compile_file)
 
 

@@ -1,0 +1,1 @@
+"""Probabilistic programs and Bayesian networks, compiled once and then asked by name."""

@@ -1,0 +1,1 @@
+"""Bayesian and Markov networks: their files, and their circuits."""
