@@ -94,7 +94,12 @@ def many_cases(path: Path, device: str) -> list[dict]:
         error = max(abs(found[str(name)][at].item() - p) for at, row in enumerate(answers) for name, p in row.items())
         if not error <= 1e-9:
             raise ValueError(f"an answer differs from ProbLog's by {error}")
-        times = {"rows timed": sample, "ProbLog, s": each * ROWS, "hybrid, ms": seconds * 1e3, "speedup": each * ROWS / seconds}
+        times = {
+            "rows timed": sample,
+            "ProbLog, s": each * ROWS,
+            "hybrid, ms": seconds * 1e3,
+            "speedup": each * ROWS / seconds,
+        }
         rows.append(announced({"ProbLog's circuit": compiler, **times, "at least": 1000, "largest difference": error}))
     return rows
 
