@@ -23,6 +23,16 @@ def test_count_reads_what_compile_writes(hybrid_command):
     assert json.loads(hybrid_command("count", "out", "--json").out)["count"] == "10"
 
 
+def test_infer_reads_a_compiled_program(hybrid_command, folder):
+    pytest.importorskip("problog")
+    (folder / "a.pl").write_text("0.2::rain. 0.5::hose. wet :- rain. wet :- hose. query(wet).")
+    assert hybrid_command("compile", "a.pl", "out", "--query", "rain", "--observe", "wet").code == 0
+    assert "compiled already" in hybrid_command("compile", "out", "out").error
+    answers = json.loads(hybrid_command("infer", "out", "--evidence", "wet", "--json").out)
+    assert answers["probabilities"] == {"rain": pytest.approx(1 / 3)}
+    assert "are for formulas" in hybrid_command("compile", "a.pl", "out", "--num-vars", 3).error
+
+
 def test_count_on_several_roots(hybrid_command):
     roots = json.loads(hybrid_command("count", SAMPLE, "--json").out)["roots"]
     assert {row["root"]: row["count"] for row in roots} == {"wet": "1.25", "never": "0", "[b]dry": "2", "always": "2"}
@@ -44,6 +54,7 @@ def test_count_on_several_roots(hybrid_command):
         ("absent out", "absent: No such file"),
         ("a.cnf b.cnf", "b.cnf exists and is not a saved circuit"),
         ("a.cnf a.cnf", "a.cnf exists and is not a saved circuit"),
+        ("a.cnf out --allow-python", "are for programs"),
         ("a.cnf .", "it is a folder"),
         ("a.cnf absent/out", "its folder does not exist"),
         ("a.cnf out --num-vars 1", "num_vars is 1"),
