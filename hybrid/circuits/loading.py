@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import warnings
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
@@ -52,6 +53,9 @@ def load(
         raise CircuitError(
             f"{path}: the saved circuit has {stored.layout.num_vars} variables, but num_vars is {num_vars}"
         )
+    if stored.extra is not None:
+        doubt = "it holds a program, whose probabilities and names are left out: use load_program or hybrid infer"
+        warnings.warn(f"{path}: {doubt}", stacklevel=2)
     circuit = MultipliedCircuit(stored.layout, stored.multiplier) if stored.multiplier else Circuit(stored.layout)
     circuit.weights, circuit.names, circuit.root_names = stored.weights, stored.names, stored.root_names
     return circuit

@@ -79,6 +79,7 @@ def test_signed_weights_and_a_multiplier(load_text, path):
     assert circuit.wmc(circuit.weights.true, circuit.weights.false).item() == -0.25
 
 
+@pytest.mark.filterwarnings("ignore:.*holds a program")
 def test_extra_and_equal_bytes(path):
     layout, extra = several_roots()._layout, {"facts": [["a", 0.5], None], "\ud800": True}
     saved.write(path, layout, extra=extra)

@@ -30,6 +30,7 @@ def test_infer_reads_a_compiled_program(hybrid_command, folder):
     assert "compiled already" in hybrid_command("compile", "out", "out").error
     answers = json.loads(hybrid_command("infer", "out", "--evidence", "wet", "--json").out)
     assert answers["probabilities"] == {"rain": pytest.approx(1 / 3)}
+    assert "probabilities and names are left out" in hybrid_command("count", "out").error
     assert "are for formulas" in hybrid_command("compile", "a.pl", "out", "--num-vars", 3).error
 
 
