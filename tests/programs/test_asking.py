@@ -60,6 +60,11 @@ def test_every_form_of_a_batch_of_evidence(alarm, evidence):
     assert alarm.probabilities(evidence)["burglary"].tolist() == pytest.approx(expected)
 
 
+def test_unknowns_in_a_long_batch(alarm, on):
+    answers = alarm.to(on).probabilities({"burglary": torch.tensor([math.nan, 1, -1], device=on).repeat(11)})
+    assert answers["burglary"].tolist() == pytest.approx([0.1, 1, 0.1] * 11)
+
+
 def test_evidence_and_probabilities_broadcast(alarm):
     answers = alarm.probabilities({"calls(ann)": [False, False]}, {"quake": torch.tensor([[0.0], [0.5], [1.0]])})
     assert answers.tensor.shape == (3, 2, 3)

@@ -56,9 +56,10 @@ def test_an_atom_that_was_not_foreseen_compiles_once_more(load, tmp_path, monkey
 
 
 def test_long_evidence_does_not_underflow(load):
-    count = 300
+    count = 60
     program = load(
-        f"t(_)::cause. 0.01::sign(I) :- between(1,{count},I), cause. 0.0101::sign(I) :- between(1,{count},I), \\+cause."
+        f"t(_)::cause. 1.0e-8::sign(I) :- between(1,{count},I), cause."
+        f" 1.01e-8::sign(I) :- between(1,{count},I), \\+cause."
         " evidence(sign(_)). query(cause)."
     )
     with pytest.raises(ValueError, match="cause is learnable and has no probability yet"):
@@ -68,11 +69,13 @@ def test_long_evidence_does_not_underflow(load):
     assert posterior.item() == pytest.approx(1 / (1 + odds), rel=1e-9)
     assert torch.autograd.grad(posterior, prior)[0].item() == pytest.approx(4 * odds / (1 + odds) ** 2, rel=1e-9)
     likelihood = program.log_likelihood(probabilities={"cause": 0.5}).item()
-    assert likelihood == pytest.approx(count * math.log(0.01) + math.log((1 + odds) / 2), rel=1e-12)
+    assert likelihood == pytest.approx(count * math.log(1e-8) + math.log((1 + odds) / 2), rel=1e-12)
 
 
-def test_a_program_without_chance(load):
-    assert dict(load("a. b :- \\+a. query(a). query(b).").probabilities()) == {"a": 1, "b": 0}
+def test_a_program_without_chance_may_use_the_pure_libraries(load):
+    names = ["aggregate", "apply", "assert", "collect", "control", "cut", "lists", "record", "scope", "string"]
+    libraries = "".join(f":- use_module(library({name})).\n" for name in names)
+    assert dict(load(libraries + "a. b :- \\+a. query(a). query(b).").probabilities()) == {"a": 1, "b": 0}
 
 
 @pytest.mark.parametrize(
@@ -150,4 +153,4 @@ def test_digits_are_learnt_from_two_digit_sums():
     pytest.importorskip("sklearn")
     from examples import two_digit_sums
 
-    assert two_digit_sums.run(seed=0, epochs=8) >= 0.85
+    assert two_digit_sums.run(seed=0, epochs=6) >= 0.85

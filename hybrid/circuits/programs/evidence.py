@@ -126,7 +126,7 @@ class EvidencePlan:
             # As objects, or numpy would make 1 of the True in [True, nan], which is not a network's state True.
             exact = isinstance(value, list | tuple) and not self._only_atoms
             value = np.array(value, dtype=object if exact else None)
-            value = torch.from_numpy(value) if value.dtype.kind in "bif" else value
+            value = torch.from_numpy(value) if value.dtype.kind in "biuf" else value
         if isinstance(value, Tensor) and (self._only_atoms or value.dtype != torch.bool):
             return value
         if not isinstance(key, tuple):
