@@ -25,7 +25,7 @@ def ten_ops(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
 
 FUSERS: dict[str, Callable[..., Callable[..., torch.Tensor]]] = {
-    "hybrid.elementwise": hybrid.elementwise,
+    "hybrid.fuse": hybrid.fuse,
     "torch.compile": lambda function: torch.compile(function, dynamic=False),
 }
 
@@ -42,23 +42,27 @@ def first_call_ms(name: str) -> float:
     return elapsed * 1e3
 
 
-def in_a_fresh_process(name: str) -> float:
+def in_a_fresh_process(module: str, name: str) -> list[float]:
+    """The figures on the last line that it prints."""
     with tempfile.TemporaryDirectory() as folder:
         environment = os.environ | {cache: str(Path(folder, cache)) for cache in CACHES}
-        command = [sys.executable, "-m", "bench.elementwise", name]
-        return float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).split()[-1])
+        command = [sys.executable, "-m", module, name]
+        printed = subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1])
+        return list(map(float, printed.splitlines()[-1].split()))
 
 
 def run() -> list[Table]:
     routes = {name: fuse(ten_ops) for name, fuse in FUSERS.items()} | {"eager": ten_ops}
     rows = {name: {"route": name} for name in routes}
     for name in FUSERS:
-        rows[name]["first call, ms"] = statistics.median(in_a_fresh_process(name) for _ in range(PROCESSES))
+        rows[name]["first call, ms"] = statistics.median(
+            in_a_fresh_process("bench.elementwise", name)[0] for _ in range(PROCESSES)
+        )
 
     copy_rate = timing.copy_rate()
     for dtype in ("float32", "bfloat16"):
         x, y = torch.randn(2, (1 << 30) // getattr(torch, dtype).itemsize, device="cuda", dtype=getattr(torch, dtype))
-        assert hybrid.explain(routes["hybrid.elementwise"], x, y).backend == "ptx"
+        assert hybrid.explain(routes["hybrid.fuse"], x, y).backend == "ptx"
         for name, route in routes.items():
             if name in FUSERS:
                 torch.testing.assert_close(route(x, y)[-4096:], ten_ops(x[-4096:].double(), y[-4096:].double()).to(x))

@@ -7,7 +7,7 @@ from hybrid.core.dispatch import BackendNotSupported
 from hybrid.core.op import define_op
 from hybrid.core.recording import record
 from hybrid.core.registry import KernelId, KernelNotFound
-from hybrid.fusion.elementwise import elementwise
+from hybrid.fusion.decorator import elementwise, fuse
 from hybrid.measure.inspection import compare, explain
 from hybrid.measure.tuning import tune
 from hybrid.models.patching import patch, unpatch
@@ -27,6 +27,7 @@ __all__ = [
     "elementwise",
     "emit",
     "explain",
+    "fuse",
     "htm",
     "nn",
     "ops",

@@ -9,7 +9,7 @@ from types import ModuleType
 # A package takes its modules along.
 MODULES = {
     "hybrid.dispatch": "hybrid.core.dispatch",
-    "hybrid.emit.elementwise": "hybrid.fusion.elementwise",
+    "hybrid.emit.elementwise": "hybrid.fusion.decorator",
     "hybrid.faults": "hybrid.runtime.faults",
     "hybrid.htm.detector": "hybrid.anomaly.detector",
     "hybrid.htm.likelihood": "hybrid.anomaly.likelihood",

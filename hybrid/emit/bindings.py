@@ -77,6 +77,10 @@ class Binding:
         else:
             self._store(index, typed)
 
+    def prefetch(self, index: Any) -> None:
+        """Asks for an element of a global array to be brought into L2."""
+        self.descriptor.add(Step("prefetch", (), (self._index("prefetch", index, 1),), Access(self, "", 0)))
+
     @property
     def _is_checked(self) -> bool:
         return self.descriptor.error_word is not None and self.length is not None

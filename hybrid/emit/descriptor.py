@@ -28,6 +28,8 @@ class Descriptor:
     With `checked`, an access outside a binding's length is skipped, and noted in an error word: the first parameter.
     """
 
+    most_threads: int | None = None  # of a block; the assembler then keeps to the registers that so many can have
+
     def __init__(self, name: str, *, checked: bool = False) -> None:
         name = _safe(name)
         self.name = name if name[:1].isalpha() and name not in _RESERVED else f"kernel_{name}"

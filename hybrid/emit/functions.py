@@ -94,7 +94,7 @@ def like(x: Value, number: float) -> Value:
     return x.descriptor.constant(number, x.dtype)
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total = like(x, coefficients[0])
     for coefficient in coefficients[1:]:
         total = total.fma(x, coefficient)
@@ -126,7 +126,7 @@ def _exp_parts(x: Value, lowest: float, low_part: Value | None = None) -> tuple[
     steps = shifted - rounder
     r = steps.fma(-form.ln2_high, x)
     r = steps.fma(-form.ln2_low, r) if low_part is None else r + steps.fma(-form.ln2_low, low_part)
-    rest = _polynomial(r, [1 / math.factorial(n) for n in range(form.exp_degree, 1, -1)])
+    rest = polynomial(r, [1 / math.factorial(n) for n in range(form.exp_degree, 1, -1)])
     return k, (r * r).fma(rest, r)
 
 
@@ -154,7 +154,7 @@ def _log_parts(x: Value) -> tuple[Value, Value, Value, Value]:
     f = (bits - (exponent << form.fraction_bits)).view(x.dtype) - 1
     s = quotient(f, 2 + f)
     square = s * s
-    tail = square * _polynomial(square, [2 / (2 * n + 1) for n in range(form.atanh_terms, 0, -1)])
+    tail = square * polynomial(square, [2 / (2 * n + 1) for n in range(form.atanh_terms, 0, -1)])
     return subnormal.select(exponent - form.fraction_bits, exponent).to(torch.int32).to(x.dtype), f, s, tail
 
 
@@ -221,6 +221,6 @@ def erf(x: Value) -> Value:
     form = _FORMATS[x.dtype]
     size = abs(x).minimum(form.erf_end)
     square = size * size
-    near = size.fma(_polynomial(square, form.erf_near), size)
-    far = (-exp(-square)).fma(_polynomial(reciprocal(2 + size).fma(4, -1), form.erf_far), 1)
+    near = size.fma(polynomial(square, form.erf_near), size)
+    far = (-exp(-square)).fma(polynomial(reciprocal(2 + size).fma(4, -1), form.erf_far), 1)
     return _with_sign_of(x, (size < 1).select(near, far))

@@ -16,18 +16,31 @@ from hybrid.runtime.strides import Operand
 THREADS = 256
 
 
+Describe = Callable[[Any], Descriptor]
+
+
 def prepare(
-    describe: Callable[[Any], Descriptor], form: Hashable, like: torch.Tensor, blocks: int, kinds: str, sizes: list[int]
+    describe: Describe,
+    form: Hashable,
+    like: torch.Tensor,
+    blocks: int,
+    kinds: str,
+    sizes: list[int],
+    threads: int = THREADS,
 ) -> Callable[..., None]:
     """A launch on the device of `like`. Sizes are parameters, so a kernel is assembled once for each `form`."""
     if not blocks:
         return lambda *args: None
     device = driver.active.device_of(like)
-    return _kernel(driver.active, describe, form).prepare(device, blocks, THREADS, 0, kinds, sizes)
+    return _kernel(driver.active, describe, form).prepare(device, blocks, threads, 0, kinds, sizes)
+
+
+def resident_blocks(describe: Describe, form: Hashable, like: torch.Tensor, threads: int) -> int:
+    return _kernel(driver.active, describe, form).occupancy(threads, 0, driver.active.device_of(like)).blocks
 
 
 @functools.cache
-def _kernel(active: driver.Driver, describe: Callable[[Any], Descriptor], form: Hashable) -> Kernel:
+def _kernel(active: driver.Driver, describe: Describe, form: Hashable) -> Kernel:
     descriptor = describe(form)
     return load(to_ptx(descriptor))[descriptor.name]
 
@@ -35,8 +48,11 @@ def _kernel(active: driver.Driver, describe: Callable[[Any], Descriptor], form: 
 registry.kernel_cache_clearers.append(_kernel.cache_clear)
 
 
-def is_aligned(operand: Operand) -> bool:
-    return isinstance(operand.example, torch.dtype) or not operand.example.data_ptr() % 16
+def is_aligned(operand: Operand, lanes: int = 1) -> bool:
+    """Whether its tensor starts on 16 bytes, and its first element on a multiple of `lanes`."""
+    return not operand.offset % lanes and (
+        isinstance(operand.example, torch.dtype) or not operand.example.data_ptr() % 16
+    )
 
 
 def coordinates(number: Value, divisors: Sequence[Value]) -> list[Value]:

@@ -10,7 +10,7 @@ from hybrid.emit.bindings import VECTOR_BYTES
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import THREADS, coordinates, is_aligned, offset
 from hybrid.emit.values import Value
-from hybrid.runtime.strides import Operand, ceil_div, fastest_first, fits_32_bits, walk
+from hybrid.runtime.strides import INT32_LIMIT, Operand, ceil_div, extent, fastest_first, fits_32_bits, walk
 
 # From one element's inputs and the scalars, to its outputs.
 Formula = Callable[[list[Value], list[Value]], Sequence[Value]]
@@ -21,7 +21,8 @@ MOST_LANES = 8  # elements a thread; each is a copy of the formula, which takes 
 class Array(NamedTuple):
     name: str
     dtype: torch.dtype
-    access: str  # along the fastest dimension: "vector", "repeated" or "strided"
+    access: str  # along the fastest dimension: "vector", "repeated", "strided", or "index" for the offset itself
+    is_shifted: bool  # its first element is not its tensor's
 
 
 class Form(NamedTuple):
@@ -43,6 +44,10 @@ class Job(NamedTuple):
     form: Form
     threads: int
     sizes: list[int]  # the trailing parameters
+
+    @property
+    def descriptors(self) -> list[Descriptor]:
+        return [describe(self.form)]
 
     def prepare(self, like: torch.Tensor) -> Callable[..., None]:
         """A launch that takes the outputs, the inputs and the scalars."""
@@ -69,16 +74,20 @@ def arrange(
         lanes //= 2
 
     def access(operand: Operand, steps: Sequence[int]) -> str:
-        if steps[0] == 1 and is_aligned(operand) and not any(step % lanes for step in steps[1:]):
+        if operand.is_index:
+            return "index"
+        if steps[0] == 1 and is_aligned(operand, lanes) and not any(step % lanes for step in steps[1:]):
             return "vector"
         return "strided" if steps[0] or whole.length == 1 else "repeated"
 
     arrays = [
-        Array(its, each.dtype, access(each, steps)) for (its, each), steps in zip(named, whole.strides, strict=True)
+        Array(its, each.dtype, access(each, steps), each.offset > 0)
+        for (its, each), steps in zip(named, whole.strides, strict=True)
     ]
     if all(array.access != "vector" for array in arrays):
         lanes = 1
     vectors, tail = divmod(whole.length, lanes)
+    reach = max(operand.offset + extent(shape, operand.strides) for _, operand in named)
     form = Form(
         name,
         formula,
@@ -88,10 +97,11 @@ def arrange(
         dims=len(whole.sizes),
         lanes=lanes,
         has_tail=tail > 0,
-        offsets=torch.uint32 if fits_32_bits(shape, strides) else torch.uint64,
+        offsets=torch.uint32 if fits_32_bits(shape, strides) and reach < INT32_LIMIT else torch.uint64,
         in_place=in_place,
     )
     sizes = [vectors + tail, vectors, *whole.sizes[:-1], *(step for steps in whole.strides for step in steps)]
+    sizes += [operand.offset for _, operand in named if operand.offset]
     return Job(form, vectors + tail, sizes)
 
 
@@ -105,13 +115,17 @@ def describe(form: Form) -> Descriptor:
     strides = [
         [kernel.scalar(f"{array.name}_stride{dim}", form.offsets) for dim in range(form.dims)] for array in arrays
     ]
+    shifts = [kernel.scalar(f"{array.name}_start", form.offsets) if array.is_shifted else None for array in arrays]
 
     def handle(first: Value, lanes: int) -> None:
         place, written = coordinates(first, divisors), len(form.outputs)
         starts = [offset(place, steps) for steps in strides]
+        starts = [start if shift is None else start + shift for start, shift in zip(starts, shifts, strict=True)]
         loaded = []
         for array, binding, start, steps in list(zip(arrays, bindings, starts, strides, strict=True))[written:]:
-            if array.access == "strided":
+            if array.access == "index":
+                loaded.append([steps[0].fma(lane, start).to(array.dtype) for lane in range(lanes)])
+            elif array.access == "strided":
                 loaded.append([binding[steps[0].fma(lane, start)] for lane in range(lanes)])
             else:
                 loaded.append(binding.load(start, lanes) if array.access == "vector" else [binding[start]] * lanes)

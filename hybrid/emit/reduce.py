@@ -11,6 +11,7 @@ from hybrid.emit import loading
 from hybrid.emit.bindings import VECTOR_BYTES
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import THREADS, coordinates, is_aligned, offset
+from hybrid.emit.teams import WARP, pairwise
 from hybrid.emit.values import Value
 from hybrid.runtime.strides import (
     Operand,
@@ -25,7 +26,6 @@ from hybrid.runtime.strides import (
 )
 
 MOST_STEPS = 16  # of one thread: a longer chain of additions would lose accuracy
-WARP = 32
 
 REDUCERS: dict[str, tuple[float, Callable[[Value, Value], Value]]] = {
     "sum": (0.0, Value.__add__),
@@ -121,7 +121,7 @@ def _describe(form: _Form) -> Descriptor:
         at = start + offset(coordinates(load * form.lanes, reduced_sizes), reduced_strides)
         for total, value in zip(totals, x.load(at, form.lanes), strict=True):
             total.set(combine(total, value.to(wide)))
-    result = _pairwise(combine, totals)
+    result = pairwise(combine, totals)
 
     kernel.comment("the team's lanes of one warp meet by shuffles, and its warps in shared memory")
     distance = spacing
@@ -134,11 +134,6 @@ def _describe(form: _Form) -> Descriptor:
         kernel.barrier()
     with kernel.when(exists & (member == 0)):
         if warps > 1:
-            result = _pairwise(combine, [meeting[thread + warp * distance] for warp in range(warps)])
+            result = pairwise(combine, [meeting[thread + warp * distance] for warp in range(warps)])
         out[part.fma(outputs, offset(place, out_strides))] = result.for_storing(form.target)
     return kernel
-
-
-def _pairwise(combine: Callable[[Value, Value], Value], values: Sequence[Value]) -> Value:
-    half = len(values) // 2
-    return combine(_pairwise(combine, values[:half]), _pairwise(combine, values[half:])) if half else values[0]

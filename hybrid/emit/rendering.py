@@ -24,7 +24,7 @@ _MNEMONICS = {
     "lt": "setp.lt.{t}", "le": "setp.le.{t}", "gt": "setp.gt.{t}", "ge": "setp.ge.{t}", "eq": "setp.eq.{t}",
     "ne": "setp.ne{unordered}.{t}", "min": "min{nan}.{t}", "max": "max{nan}.{t}", "fma": "{fma}.{t}",
     "floor": "cvt.rmi.{t}.{t}", "ceil": "cvt.rpi.{t}.{t}", "trunc": "cvt.rzi.{t}.{t}", "round": "cvt.rni.{t}.{t}",
-    "select": "selp.{t}", "copy": "mov.{t}", "set": "mov.{t}", "view": "mov.{b}",
+    "high": "mul.hi.{t}", "select": "selp.{t}", "copy": "mov.{t}", "set": "mov.{t}", "view": "mov.{b}",
     "pack_float16": "cvt.rn.f16x2.f32", "pack_bfloat16": "cvt.rn.bf16x2.f32",
     "rough_exp2": "ex2.approx.f32", "rough_reciprocal": "rcp.approx.f32",
 }  # fmt: skip
@@ -56,7 +56,7 @@ def _live(steps: list[Step], used: set[object]) -> list[Step]:
         elif step.results and used.isdisjoint(step.results):
             continue
         used.update(step.operands)
-        if step.op in ("load", "store", "record"):
+        if step.op in ("load", "store", "prefetch", "record"):
             used.add(step.detail if step.op == "record" else Access(*step.detail).binding)
         kept.append(step)
     return kept[::-1]
@@ -98,6 +98,8 @@ class _Entry:
         declarations = [f"    .reg .{storage} {prefix}<{count}>;" for (storage, prefix), count in self.counts.items()]
         declarations += [f"    .shared .align 16 .b8 shared_{each.name}[{shared_bytes(each)}];" for each in arrays]
         head = [f".visible .entry {self.descriptor.name}(", *parameters, ")"]
+        if self.descriptor.most_threads:
+            head += [f".maxntid {self.descriptor.most_threads}", ".minnctapersm 1"]
         return "\n".join([*head, "{", *sorted(declarations), "", *self.lines, "    ret;", "}", ""])
 
     def _parameters(self, used: set[object]) -> Iterator[str]:
@@ -185,6 +187,9 @@ class _Entry:
     def _store(self, step: Step) -> None:
         modifiers, address, registers = self._access(step, step.operands[1:])
         self.write(f"st.{modifiers}", address, registers, note=Access(*step.detail).binding.name)
+
+    def _prefetch(self, step: Step) -> None:
+        self.write("prefetch.global.L2", self._access(step, ())[1], note=Access(*step.detail).binding.name)
 
     def _record(self, step: Step) -> None:  # the largest record wins, whatever the threads' order
         self.write("red.global.max.u64", f"[{self.registers[step.detail]}]", self.of(step.operands[0]))

@@ -24,11 +24,14 @@ FLOATS = frozenset((torch.float32, torch.float64))
 SIGNED = FLOATS | {torch.int32, torch.int64}
 INTEGERS = frozenset((torch.int32, torch.uint32, torch.int64, torch.uint64))
 NUMBERS = FLOATS | INTEGERS
+FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 # These exist only in memory. A register holds them widened.
 NARROW = {
     torch.float16: torch.float32,
     torch.bfloat16: torch.float32,
+    torch.float8_e4m3fn: torch.float32,
+    torch.float8_e5m2: torch.float32,
     torch.int16: torch.int32,
     torch.int8: torch.int32,
     torch.uint8: torch.int32,

@@ -1,12 +1,13 @@
 """The values of a descriptor. Each operation on them is checked, and becomes a step of its body."""
 
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 
-from hybrid.emit.types import FLOATS, INTEGERS, NARROW, NUMBERS, REGISTERS, SIGNED, STORABLE, widened
+from hybrid.emit.types import FLOAT8, FLOATS, INTEGERS, NARROW, NUMBERS, REGISTERS, SIGNED, STORABLE, widened
 from hybrid.runtime.strides import dtype_name
 
 _BITS = INTEGERS | {torch.bool}
@@ -158,7 +159,9 @@ def constant_of(op: str, number: Any, dtype: torch.dtype) -> Any:
 def pack(values: list[Value], dtype: torch.dtype) -> Value:
     """A uint32 that holds these values as a narrow dtype or as bools, the first lowest."""
     descriptor, bits = values[0].descriptor, 8 * dtype.itemsize
-    if dtype.is_floating_point:
+    if dtype in FLOAT8:
+        values = [_float8_bits(value, dtype) for value in values]
+    elif dtype.is_floating_point:
         high = values[1] if len(values) > 1 else descriptor.constant(0, torch.float32)
         return descriptor.compute(f"pack_{dtype_name(dtype)}", torch.uint32, high, values[0])
     word, *others = (value.to(torch.uint32) & (1 << bits) - 1 for value in values)
@@ -173,6 +176,32 @@ def unpack(word: Value, dtype: torch.dtype, place: int) -> Value:
         return word.descriptor.compute("from_float16", torch.float32, word >> 16 if place else word)
     if dtype == torch.bfloat16:
         return (word & 0xFFFF0000 if place else word << 16).view(torch.float32)
+    if dtype in FLOAT8:
+        return _from_float8(word >> 8 * place & 0xFF, dtype)
     on_top = word << 32 - bits * (place + 1)
     field = (on_top.view(torch.int32) if dtype.is_signed else on_top) >> 32 - bits
     return field != 0 if dtype == torch.bool else field.view(torch.int32)
+
+
+# torch's e4m3 overflowed to NaN at first, and now saturates.
+_E4M3_SATURATES = not torch.tensor(1e3, dtype=torch.float32, device="cpu").to(FLOAT8[0]).float().isnan()
+
+
+def _float8_bits(x: Value, dtype: torch.dtype) -> Value:
+    """Rounded to nearest even, in integer steps, since only sm_89 and later have an instruction for it."""
+    is_e4m3 = dtype == torch.float8_e4m3fn
+    dropped, bias = (20, 7) if is_e4m3 else (21, 15)  # bits of float32's fraction
+    bits = abs(x).view(torch.uint32)
+    normal = bits + (bits >> dropped & 1) + (1 << dropped - 1) - 1 - (127 - bias << 23) >> dropped
+    rounder = 2.0 ** (dropped + 1 - bias)  # its last digit is the least subnormal
+    subnormal = (abs(x) + rounder).view(torch.uint32) & 0xFF
+    largest = (0x7E if _E4M3_SATURATES else 0x7F) if is_e4m3 else 0x7C
+    size = (abs(x) < 2.0 ** (1 - bias)).select(subnormal, normal.minimum(largest))
+    return (x != x).select(0x7F, size) | x.view(torch.uint32) >> 24 & 0x80
+
+
+def _from_float8(byte: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.float8_e5m2:  # the upper half of a float16
+        return byte.descriptor.compute("from_float16", torch.float32, byte << 8)
+    value = ((byte & 0x80) << 24 | (byte & 0x7F) << 20).view(torch.float32) * 2.0**120
+    return (byte & 0x7F == 0x7F).select(math.nan, value)

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from hybrid.core.plans import PlanCache
-from hybrid.fusion.scalars import Scalar, key_of
-from hybrid.fusion.tracing import Node, Trace, is_number, trace
+from hybrid.fusion.nodes import Node, Placement, Trace, structure_of
+from hybrid.fusion.scalars import Scalar
+from hybrid.fusion.tracing import is_number, trace
 from hybrid.fusion.watching import Watch, watch_of
 
 MOST_PROGRAMS = 256  # of one function
@@ -25,26 +26,44 @@ class Reading:
     """The function at one call."""
 
     program: Trace
-    numbers: tuple[Any, ...]  # the program takes them after the arguments
+    placement: Placement | None
+    numbers: tuple[Any, ...]  # the program takes them after the arguments, and then the seed
     watch: Watch  # from before the trace
-    serves: Callable[[Sequence[Any]], bool]  # whether it is known to hold for other arguments of the same types
+    serves: Callable[
+        [Sequence[Any]], bool
+    ]  # whether it is known to hold for other arguments of the same types and shapes
+    seed: tuple[Tensor, ...] = ()  # of one forward pass that draws
+    placement_text: str = ""  # as a key, since slices have no hash before Python 3.12
+
+    def __post_init__(self) -> None:
+        self.placement_text = self.placement_text or repr(self.placement)
 
     def computes_as(self, other: "Reading") -> bool:
-        return _key(self.program) == _key(other.program) and repr(self.numbers) == repr(other.numbers)
+        same_call = repr(self.numbers) == repr(other.numbers) and self.placement_text == other.placement_text
+        return same_call and _key(self.program) == _key(other.program)
+
+    def fits(self, args: Sequence[Any]) -> bool:
+        views = self.placement.inputs if self.placement else ()
+        return all(arg.shape == view.whole for arg, view in zip(args, views, strict=False) if isinstance(arg, Tensor))
 
 
 class Programs:
-    """`function` takes the `parameters` by position, and calls `source`, which is the user's."""
+    """`function` takes the `parameters` by position, and calls `source`, which is the user's.
 
-    def __init__(self, function: Callable[..., Any], parameters: Sequence[str], source: Any) -> None:
-        self._function, self._parameters, self._source = function, parameters, source
+    `owned` gives the tensors that `source` holds, and that `function` replaces by its arguments.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], parameters: Sequence[str], source: Any, owned: Callable[[], Any]
+    ) -> None:
+        self._function, self._parameters, self._source, self._owned = function, parameters, source, owned
         self._watch: Watch | None = None
         self._readings, self._programs = PlanCache(most=MOST_PROGRAMS), PlanCache(most=MOST_PROGRAMS)
 
     def watch(self) -> Watch:
         watch = self._watch
         if watch is None or not watch.holds():
-            watch = self._watch = watch_of(self._source)
+            watch = self._watch = watch_of(self._source, self._owned())
             self._readings.clear()
         return watch
 
@@ -53,14 +72,15 @@ class Programs:
         if watch.gap:
             traced = self._trace(args, autocast, real_numbers=True)
             numbers = _lift_numbers(traced)
-            return Reading(self._program(traced), numbers, watch, lambda args: False)
+            return Reading(self._program(traced), traced.placement, numbers, watch, lambda args: False)
         kinds = autocast, *map(_kind, args)
         known = self._readings.get(kinds, ())
         for reading in known:
-            if reading.serves(args):
+            if reading.fits(args) and reading.serves(args):
                 return reading
         traced = self._trace(args, autocast, watch.sees_types)
-        reading = Reading(self._program(traced), (), watch, _test(watch, traced.fixed, args))
+        numbers = _lift_numbers(traced) if traced.reads_sizes else ()  # so that a new size needs no new kernel
+        reading = Reading(self._program(traced), traced.placement, numbers, watch, _test(watch, traced.fixed, args))
         self._readings.keep(kinds, (reading, *known[:MOST_PROGRAMS]))
         return reading
 
@@ -85,13 +105,7 @@ def _test(watch: Watch, fixed: Sequence[int], example: Sequence[Any]) -> Callabl
 
 def _key(traced: Trace) -> Hashable:
     """Equal for traces that compute the same."""
-    places = {node: place for place, node in enumerate(traced.nodes)}
-
-    def describe(node: Node) -> Hashable:
-        operands = ((name, places[its] if type(its) is Node else key_of(its)) for name, its in node.operands.items())
-        return node.op, node.dtype, node.common, node.sources, *operands
-
-    return tuple(map(describe, traced.nodes)), tuple(places[node] for node in traced.outputs), traced.several
+    return structure_of(traced.nodes, traced.outputs), traced.several
 
 
 def _lift_numbers(traced: Trace) -> tuple[Any, ...]:
@@ -100,13 +114,17 @@ def _lift_numbers(traced: Trace) -> tuple[Any, ...]:
     given = [node.operands[name] for node, name in places]
     numbers = tuple(float(each) if isinstance(each, float) else int(each) for each in given)
     for at, (node, name) in enumerate(places):
-        node.operands[name] = Scalar.at(at - len(numbers), f"number{at}", numbers[at])
+        node.operands[name] = Scalar.at(at - len(numbers) - traced.draws, f"number{at}", numbers[at])
     return numbers
 
 
 def _may_vary(node: Node, name: str) -> bool:
     value, whole = node.operands[name], torch.iinfo(torch.int64)
-    if not is_number(value) or (isinstance(value, int) and not whole.min <= value <= whole.max):
+    if (
+        type(value) is Scalar
+        or not is_number(value)
+        or (isinstance(value, int) and not whole.min <= value <= whole.max)
+    ):
         return False
     # A small constant power is a few products or a root, and integers have no other.
     return name != "exponent" or (node.dtype.is_floating_point and not (abs(value) <= 4 and value % 0.5 == 0))

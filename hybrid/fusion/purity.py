@@ -18,8 +18,9 @@ _CLASSES = (
     *(torch.Tensor, torch.finfo, torch.iinfo, torch.autocast),
 )
 _TORCH_HELPERS = ("is_tensor", "promote_types", "tensor")
-_TORCH_IN_PYTHON = ("torch", "torch.nn.functional")
+_TORCH_IN_PYTHON = ("torch", "torch.functional", "torch.nn.functional")
 _ATTRIBUTES = ("eps", "tiny", "smallest_normal", "bits", "append", "get", "items", "keys", "values", "item", "lower")
+_ATTRIBUTES += ("indices",)
 
 
 def is_constant(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from hybrid.emit import functions
+from hybrid.emit import functions, trigonometry
 from hybrid.emit.functions import like
 from hybrid.emit.values import EmitError, Value
 
@@ -31,11 +31,83 @@ def _sub(input: Value, other: Value, *, alpha: Value | None = None) -> Outcome:
     return (-alpha).fma(other, input), lambda g: (g, -g * alpha)
 
 
-def _div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Outcome:
-    if rounding_mode is not None:
-        raise EmitError(f"div with rounding_mode={rounding_mode!r} cannot be fused")
+def _div(input: Value, other: Value, *, rounding_mode: None = None) -> Outcome:
     result = input / other
     return result, lambda g: (g / other, -g * (result / other))
+
+
+def _truncated_rest(x: Value, divisor: Value) -> tuple[Value, Value]:
+    """The remainder with the sign of x, and whether rounding the quotient down instead changes it."""
+    rest = trigonometry.fmod(x, divisor) if x.dtype.is_floating_point else x % divisor
+    return rest, (rest != 0) & ((rest < 0) ^ (divisor < 0))
+
+
+def _floor_divide(input: Value, other: Value) -> Outcome:
+    rest, is_above = _truncated_rest(input, other)
+    if not input.dtype.is_floating_point:
+        return input // other - is_above.to(input.dtype), None
+    quotient = (input - rest) / other - is_above.to(input.dtype)
+    whole = quotient.floor() + (quotient - quotient.floor() > 0.5).to(input.dtype)
+    return (other == 0).select(input / other, (quotient == 0).select(input / other * 0, whole)), None
+
+
+def _truncating_divide(input: Value, other: Value) -> Outcome:
+    return ((input / other).trunc() if input.dtype.is_floating_point else input // other), None
+
+
+def _remainder(input: Value, other: Value) -> Outcome:
+    rest, is_above = _truncated_rest(input, other)
+    return is_above.select(rest + other, rest), lambda g: (g, -g * _floor_divide(input, other)[0])
+
+
+def _fmod(input: Value, other: Value) -> Outcome:
+    return _truncated_rest(input, other)[0], lambda g: (g, -g * (input / other).trunc())
+
+
+def _places(other: Value) -> Value:
+    """A shift by a negative number, or by too many, leaves only the sign, as in torch."""
+    return ((other < 0) | (other > 64)).select(64, other).to(torch.uint32)
+
+
+def _wave(is_sine: bool) -> Rule:
+    def wave(input: Value) -> Outcome:
+        sine, cosine = trigonometry.sin_and_cos(input)
+        return (sine, lambda g: (g * cosine,)) if is_sine else (cosine, lambda g: (g * -sine,))
+
+    return wave
+
+
+def _logaddexp(input: Value, other: Value) -> Outcome:
+    gap = input - other
+    result = input.maximum(other) + functions.log1p(functions.exp(-abs(gap)))
+    same_infinity = (input == other) & (abs(input) == math.inf)
+    return same_infinity.select(input, result), lambda g: (g * functions.sigmoid(gap), g * functions.sigmoid(-gap))
+
+
+def _xlogy(input: Value, other: Value) -> Outcome:
+    logarithm, vanishes = functions.log(other), input == 0
+    result = (vanishes & (other == other)).select(0, input * logarithm)
+    return result, lambda g: ((vanishes & (other <= 0)).select(0, g * logarithm), g * input / other)
+
+
+def _binary_cross_entropy(input: Value, target: Value) -> Outcome:
+    """With torch's bounds on the logs and on the slope."""
+    if_true, if_false = functions.log(input), functions.log1p(-input)
+    result = (target - 1) * if_false.maximum(-100) - target * if_true.maximum(-100)
+    return result, lambda g: (g * (input - target) / ((1 - input) * input).maximum(1e-12), g * (if_false - if_true))
+
+
+def _uniform(index: Value, seed: Value, stream: str) -> Outcome:
+    """SplitMix64's output at the element's place in this op's own stretch of the sequence."""
+    bits = (index.view(torch.uint64) + (int(stream) << 48)).fma(0x9E3779B97F4A7C15, seed.view(torch.uint64))
+    for places, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits = (bits ^ bits >> places) * factor
+    return (bits >> 40).to(torch.uint32).to(torch.float32) * 2.0**-24, None
+
+
+def _dropout(input: Value, mask: Value, scale: Value) -> Outcome:
+    factor = mask.select(scale, 0)
+    return input * factor, lambda g: (g * factor,)
 
 
 def _addcmul(input: Value, tensor1: Value, tensor2: Value, *, value: Any = 1) -> Outcome:
@@ -236,6 +308,11 @@ ARITHMETIC: dict[str, Rule] = {
     "addcdiv": _addcdiv,
     "lerp": _lerp,
     "pow": _pow,
+    "logaddexp": _logaddexp,
+    "xlogy": _xlogy,
+    "sin": _wave(is_sine=True),
+    "cos": _wave(is_sine=False),
+    "tan": _unary(lambda x: Value.__truediv__(*trigonometry.sin_and_cos(x)), lambda g, x, y: g * y.fma(y, 1)),
     "neg": _unary(Value.__neg__, lambda g, x, y: -g),
     "abs": _unary(Value.__abs__, lambda g, x, y: g * _sign(x)),
     "sign": lambda input: (_sign(input), None),
@@ -278,6 +355,8 @@ ARITHMETIC: dict[str, Rule] = {
     "bitwise_or": lambda input, other: (input | other, None),
     "bitwise_xor": lambda input, other: (input ^ other, None),
     "bitwise_not": lambda input: (~input, None),
+    "bitwise_left_shift": lambda input, other: (input << _places(other), None),
+    "bitwise_right_shift": lambda input, other: (input >> _places(other), None),
     "clone": _copy,
     "detach": lambda input: (input, None),
 }
@@ -299,6 +378,10 @@ COMPARING: dict[str, Rule] = {
     "clamp_min": lambda input, min, *, bounds="numbers": _clamp(input, min, bounds=bounds),
     "clamp_max": _clamp_max,
     "hardtanh": _hardtanh,
+    "remainder": _remainder,
+    "fmod": _fmod,
+    "floor_divide": _floor_divide,
+    "truncating_divide": _truncating_divide,
     "threshold": _threshold,
     "where": _where,
     "masked_fill": _masked_fill,
@@ -315,3 +398,6 @@ LOGICAL: dict[str, Rule] = {
 }
 
 RULES = ARITHMETIC | COMPARING | LOGICAL
+
+# Those that only composites.py uses.
+INNER_RULES: dict[str, Rule] = {"binary_cross_entropy": _binary_cross_entropy, "uniform": _uniform, "dropout": _dropout}

@@ -56,8 +56,9 @@ class _Gap(Exception):
     pass
 
 
-def watch_of(function: Any) -> Watch:
-    proof, gap = _Proof(), None
+def watch_of(function: Any, owned: Sequence[torch.Tensor] = ()) -> Watch:
+    """The `owned` tensors are the function's arguments in all but name, so their values need no watch."""
+    proof, gap = _Proof(owned), None
     try:
         proof.check("{}()", torch.get_default_dtype, found=torch.get_default_dtype())
         proof.release(function)
@@ -78,7 +79,8 @@ def _same(value: Any, constant: Any) -> bool:
 
 
 class _Proof:
-    def __init__(self) -> None:
+    def __init__(self, owned: Sequence[torch.Tensor]) -> None:
+        self._owned = set(map(id, owned))
         self.checks: dict[str, None] = {}
         self.objects: dict[str, Any] = {}  # that the checks name
         self.released: dict[int, Any] = {}  # the values at the ends of paths
@@ -110,7 +112,7 @@ class _Proof:
 
     def release(self, value: Any) -> None:
         """The code may do anything with this value."""
-        if is_constant(value) or id(value) in self.released:
+        if is_constant(value) or id(value) in self.released or id(value) in self._owned:
             return
         self.released[id(value)] = value
         if type(value) in _CONTAINERS:
@@ -213,6 +215,8 @@ class _Proof:
     def _follow(self, value: Any, path: Path) -> None:
         steps = list(path.steps)
         while steps and not is_constant(value) and not (steps[0].is_attribute and type(value) in _CONTAINERS):
+            if id(value) in self._owned:
+                break
             step = steps.pop(0)
             if step.is_attribute and type(getter := _class_attribute(value, step.key)) is property:
                 self.check("getattr(type({}), {})", value, step.key, found=getter)

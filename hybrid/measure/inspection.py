@@ -23,6 +23,8 @@ _ERROR_CHUNK = 1 << 24  # elements compared at once
 
 def bound_call(op: Op | str, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Op, tuple[Any, ...]]:
     op = find_op(op) if isinstance(op, str) else op
+    if hasattr(type(op), "as_op_call"):  # a fused module
+        op, args = op.as_op_call(args)  # type: ignore[attr-defined]
     if not isinstance(op, Op):
         raise TypeError(f"expected a hybrid op, such as hybrid.ops.softmax, not {op!r}")
     bound = op.bind(*args, **kwargs)

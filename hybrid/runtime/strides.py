@@ -64,6 +64,8 @@ class Operand(NamedTuple):
 
     example: torch.Tensor | torch.dtype
     strides: Strides
+    offset: int = 0  # of its first element, from the example's. Only emitted kernels take one.
+    is_index: bool = False  # an emitted kernel then takes each element's offset for its value, and reads nothing
 
     @classmethod
     def of(cls, tensor: torch.Tensor, shape: Sequence[int] | None = None) -> "Operand":

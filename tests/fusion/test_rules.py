@@ -14,9 +14,10 @@ from hybrid.fusion import rules
 from tests.accuracy import assert_accurate
 
 UNARY = """neg abs sign square reciprocal sqrt rsqrt exp exp2 expm1 log log2 log10 log1p erf tanh sigmoid floor ceil
-trunc round clone detach isnan isinf isfinite logical_not"""
+trunc round clone detach isnan isinf isfinite logical_not sin cos tan nan_to_num"""
 ACTIVATIONS = "relu relu6 leaky_relu silu gelu mish softplus softsign logsigmoid elu celu selu hardsigmoid hardswish"
 BINARY = "add sub mul div pow maximum minimum clamp_min clamp_max lt le gt ge eq ne logical_and logical_or logical_xor"
+BINARY += " logaddexp xlogy remainder fmod"
 
 CASES = {
     **{name: lambda x, y, name=name: getattr(torch, name)(x) for name in UNARY.split()},
@@ -40,6 +41,8 @@ CASES = {
     "addcmul": lambda x, y: torch.addcmul(torch.full_like(x, 2), x, y, value=0.5),
     "addcdiv": lambda x, y: torch.addcdiv(torch.zeros_like(x), x, y, value=3),
     "with alpha": lambda x, y: torch.sub(x, y, alpha=3),
+    "floor_divide": lambda x, y: x.div(y, rounding_mode="floor"),
+    "truncating_divide": lambda x, y: x.div(y, rounding_mode="trunc"),
     "reflected": lambda x, y: 2 / (1 - x),
     "power of a number": lambda x, y: 1.5**x,
 }
@@ -48,6 +51,8 @@ INTEGER_CASES = {
     "true division": lambda x, y: x / y,
     "bits": lambda x, y: (x & y) ^ (~x | 5),
     "power": lambda x, y: x**5,
+    "remainders": lambda x, y: x % (y | 1) + x.fmod(-7) + x // (y | 1) + x.div(y | 1, rounding_mode="trunc"),
+    "shifts": lambda x, y: (x << (y & 7)) + (x >> (y & 3)) + (1 << (y & 3)) + (x >> 2),
     "wraps between ops": lambda x, y: (x * y + 100) > 0,
     "bools": lambda x, y: ((x > 0) + (y > 0)) * ~(x == y) | (x < 3),
     "against a float": lambda x, y: (x > 2.5) * 1.5 + x.exp().isinf(),
@@ -76,7 +81,8 @@ def run(function, cases, x, y):
 
 def test_every_rule_has_a_case():
     untested = set(rules.RULES) - set(CASES)
-    assert untested == {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "to", "full_like"}  # inside others
+    bits = {f"bitwise_{name}" for name in ("and", "or", "xor", "not", "left_shift", "right_shift")}
+    assert untested == {*bits, "to", "full_like"}  # inside others
 
 
 @pytest.mark.parametrize("half", [0, 1])
@@ -160,3 +166,34 @@ def test_functions_are_within_two_ulps_over_their_whole_range(dtype, ptx_device)
             ulps = (rounded.nextafter(rounded * 2 + 1) - rounded).tolist()
             worst = max(abs(ours - right) / ulp for ours, right, ulp in zip(got.tolist(), exact, ulps, strict=True))
             assert worst <= 2, (name, float(worst))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_sin_cos_and_remainders_over_the_whole_range(dtype, ptx_device):
+    generator, bits = torch.Generator().manual_seed(0), torch.int32 if dtype == torch.float32 else torch.int64
+    x, y = (
+        torch.randint(torch.iinfo(bits).min, torch.iinfo(bits).max, (2, 600), generator=generator).to(bits).view(dtype)
+    )
+    near_zeros = (torch.logspace(0, 12, 200, dtype=torch.float64).round() * (math.pi / 2)).to(dtype)
+    worst = 6381956970095103 * 2.0**797 if dtype == torch.float64 else 16367173 * 2.0**72  # the nearest to a zero
+    x[:201] = torch.cat([near_zeros, near_zeros.new_tensor([worst])])
+    x, y = x.nan_to_num(1), y.nan_to_num(1)
+    with hybrid.use("ptx"):
+        found = hybrid.fuse(lambda x, y: (x.sin(), x.cos(), x.fmod(y)))(x.to(ptx_device), y.to(ptx_device))
+    assert found[2].tolist() == list(map(math.fmod, x.tolist(), y.tolist()))
+    with mpmath.workprec(1300):
+        for got, function in zip(found, (mpmath.sin, mpmath.cos), strict=False):
+            exact = torch.tensor([float(function(each)) for each in x.tolist()], dtype=torch.float64)
+            assert ((got.cpu() - exact).abs() <= 2 * torch.finfo(dtype).eps * exact.abs()).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2], ids=str)
+def test_fp8_casts_give_torchs_bits(dtype, ptx_device):
+    halves = torch.arange(-(2**15), 2**15, 8, dtype=torch.int16).view(torch.float16).float()
+    x = torch.cat([halves, halves.nextafter(halves * 2), halves.nextafter(halves * 0), halves * 1e20])
+    every = torch.arange(256, dtype=torch.uint8).view(dtype)
+    with hybrid.use("ptx"):
+        narrow = hybrid.fuse(lambda x: x.to(dtype))(x.to(ptx_device)).cpu()
+        wide = hybrid.fuse(lambda x: x.float())(every.to(ptx_device)).cpu()
+    for got, expected in ((narrow.float(), x.to(dtype).float()), (wide, every.float())):
+        assert torch.equal(got.nan_to_num(7).view(torch.int32), expected.nan_to_num(7).view(torch.int32))

@@ -1,4 +1,4 @@
-"""`@hybrid.elementwise`: a function of pointwise torch ops, as an op with one emitted kernel."""
+"""`@hybrid.fuse`: a function of torch ops on elements and rows, as an op with one emitted kernel."""
 
 import inspect
 import itertools
@@ -14,13 +14,16 @@ from torch.compiler import is_dynamo_compiling
 
 from hybrid.core import gradients
 from hybrid.core.op import COMMON_REALS, Op, define_op, ops_by_name
-from hybrid.emit import pointwise
 from hybrid.emit.rendering import to_ptx
+from hybrid.emit.types import FLOAT8
 from hybrid.emit.values import EmitError
-from hybrid.fusion.launches import forward_launches, gradient_launches
-from hybrid.fusion.plans import GradientCall, Planner, no_gradient
+from hybrid.fusion.gradient_launches import gradient_schedule, no_gradient
+from hybrid.fusion.launches import Call, forward_schedule
+from hybrid.fusion.modules import FusedModule, State, with_state
+from hybrid.fusion.plans import GradientCall, Planner
 from hybrid.fusion.programs import Programs, Reading
 from hybrid.fusion.tracing import is_traced
+from hybrid.runtime.strides import allocator
 from hybrid.runtime.tensors import tensors_in
 
 _OWN_PARAMETERS = {"needed", "under_autocast", "incoming_gradients", "needed_gradients"}
@@ -38,15 +41,34 @@ class _Forward:
         return bool(self.autocast)
 
 
-def elementwise(function: Callable[..., Any]) -> Op:
+def fuse(function: Callable[..., Any]) -> Any:
     """On a GPU the function becomes one PTX kernel, and its gradient another. Elsewhere it just runs.
 
     The result has the function's signature, and `.ptx(*args, arch="sm_90", gradient=False)`, which gives the text.
     `.unwatched()` says why the function is traced again at each call, or gives None if it is not.
+    A module with parameters or buffers gives a module that shares them.
     """
+    if isinstance(function, FusedModule):
+        return function
+    if isinstance(function, torch.nn.Module) and (state := State(function)).names:
+        op = _define(with_state(state, _signature(function)), function, state.tensors, type(function).__name__)
+        return FusedModule(state, op, fuse)
+    return _define(function, function, list, None)
+
+
+def elementwise(function: Callable[..., Any]) -> Any:
+    """The older name of `fuse`."""
+    return fuse(function)
+
+
+def _define(
+    function: Callable[..., Any], source: Any, owned: Callable[[], list[Tensor]], kernel_name: str | None
+) -> Op:
+    """`source` is what the user gave, and `owned` its tensors. Ops with one `kernel_name` share their kernels."""
 
     def reference(*args: Any, under_autocast: bool = False, **kwargs: Any) -> Any:
         if isinstance(under_autocast, _Forward):
+            _refuse_if_random(planner, under_autocast.reading)
             _refuse_if_changed(planner, under_autocast.reading, (*args, *kwargs.values()), under_autocast.autocast)
         if under_autocast and not torch.is_autocast_enabled("cuda"):  # a second derivative calls it again
             with torch.autocast("cuda"):
@@ -55,7 +77,7 @@ def elementwise(function: Callable[..., Any]) -> Op:
 
     signature = _signature(function)
     if taken := _OWN_PARAMETERS.intersection(signature.parameters):
-        raise TypeError(f"an elementwise function cannot have a parameter named {min(taken)}")
+        raise TypeError(f"a fused function cannot have a parameter named {min(taken)}")
     reference.__signature__ = _extended(signature, under_autocast=False)  # type: ignore[attr-defined]
     reference.__doc__ = function.__doc__
 
@@ -77,7 +99,9 @@ def elementwise(function: Callable[..., Any]) -> Op:
             unused_gradients_are_none=True,
         )
         *parameters, _ = op.parameters
-        planner = Planner(op.name, Programs(lambda *args: op.call_reference(*args, False), parameters, function))
+        planner = Planner(
+            kernel_name or op.name, Programs(lambda *args: op.call_reference(*args, False), parameters, source, owned)
+        )
         gradient_op = _define_gradient(op, planner)
 
     _register(op, planner.plan)
@@ -95,7 +119,9 @@ def elementwise(function: Callable[..., Any]) -> Op:
 
 
 def _refuse_method(op: Op, owner: type, name: str) -> None:
-    raise TypeError(f"{owner.__name__}.{name} is a method, which cannot be fused: use @staticmethod, without self")
+    raise TypeError(
+        f"{owner.__name__}.{name} is a method, which cannot be fused: fuse the module itself, or use @staticmethod"
+    )
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -104,7 +130,7 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
     except ValueError:
         raise TypeError(f"{function!r} has no signature: wrap it, as in `lambda x: torch.relu(x)`") from None
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in signature.parameters.values()):
-        raise TypeError("an elementwise function must name its parameters, without * or **")
+        raise TypeError("a fused function must name its parameters, without * or **")
     return signature
 
 
@@ -141,6 +167,11 @@ def _differentiate(gradient_op: Op, planner: Planner, call: Sequence[Any], incom
         return gradient_op.call(*args, forward.autocast, incoming, needed)
     finally:
         handover.to_differentiate = outer
+
+
+def _refuse_if_random(planner: Planner, reading: Reading) -> None:
+    if reading.program.draws:
+        raise EmitError(f"{planner.name} has dropout, so it has no second derivative, and only its kernel has a first")
 
 
 def _refuse_if_changed(planner: Planner, reading: Reading, args: Sequence[Any], autocast: bool) -> None:
@@ -182,6 +213,7 @@ def _define_gradient(op: Op, planner: Planner) -> Op:
         args = (*args, *keywords.values())
         if reading := planner.handover.to_differentiate:  # the function is about to run again
             *own, autocast = args
+            _refuse_if_random(planner, reading)
             _refuse_if_changed(planner, reading, own, autocast)
         found = gradients.differentiate_reference(op, args, incoming_gradients, needed_gradients)
         needed = itertools.compress(zip(found, args, strict=True), needed_gradients)
@@ -196,7 +228,7 @@ def _define_gradient(op: Op, planner: Planner) -> Op:
 
 
 def _supports(*args: Any) -> bool | str:
-    rare = [tensor.dtype for tensor in tensors_in(args) if tensor.dtype not in COMMON_REALS]
+    rare = [tensor.dtype for tensor in tensors_in(args) if tensor.dtype not in (*COMMON_REALS, *FLOAT8)]
     return f"it has no kernel for {rare[0]}" if rare else True
 
 
@@ -206,17 +238,18 @@ def _register(op: Op, plan: Callable[..., Any]) -> None:
 
 def _text(planner: Planner, call: Sequence[Any], arch: str, gradient: bool) -> str:
     *args, autocast = call
-    traced = planner.programs.read(args, autocast).program
-    launches = list(forward_launches(planner.name, traced, args))
-    if gradient:
-        incoming: list[Tensor | None] = [None] * len(traced.outputs)
-        for launch in launches:
-            for output, result in zip(launch.outputs, launch.results, strict=True):
-                if result.dtype.is_floating_point:  # only the layout matters, so the memory is never touched
-                    incoming[output] = torch.empty_strided(
-                        launch.shape, result.strides, dtype=result.dtype, device="cpu"
-                    )
+    reading = planner.programs.read(args, autocast)
+    placed = Call(reading.program, reading.placement, args)
+    schedule = forward_schedule(planner.name, placed)
+    if gradient:  # only the layout of a result's gradient matters, so its memory is never touched
+        results = [schedule.buffers[f"out{at}"] for at in range(len(schedule.buffers))]
+        incoming = [
+            allocator(torch.device("cpu"), each.shape, each.dtype, each.strides)()
+            if each.dtype.is_floating_point
+            else None
+            for each in results
+        ]
         floats = [isinstance(each, Tensor) and each.is_floating_point() for each in args]
         marked = [is_float and each.requires_grad for is_float, each in zip(floats, args, strict=True)]
-        launches = list(gradient_launches(planner.name, traced, args, incoming, marked if any(marked) else floats))
-    return to_ptx([pointwise.describe(launch.job.form) for launch in launches], arch)
+        schedule = gradient_schedule(planner.name, placed, incoming, marked if any(marked) else floats)
+    return to_ptx([descriptor for launch in schedule.launches for descriptor in launch.job.descriptors], arch)
