@@ -9,6 +9,12 @@ LEAF, AND, OR = 0, 1, 2
 MAX_SCOPE_BITS = 2**34
 
 
+def _stretch(bits: int, start: int) -> tuple[int, int, int]:
+    """A scope's lowest bit, its highest, and the bits between. Long runs of ones, as plain integers, hash alike."""
+    gap = (bits & -bits).bit_length() - 1
+    return start + gap, start + bits.bit_length() - 1, bits >> gap
+
+
 class Graph:
     """Nodes in an order that puts children first.
 
@@ -25,7 +31,7 @@ class Graph:
         self.scopes = [0, 0]
         self.lines = [0, 0]
         self._products: dict[tuple[int, ...], int] = {}
-        self._tautologies: dict[int, int] = {}
+        self._tautologies: dict[tuple[int, int, int], int] = {}
         self._scope_bits = 0
 
     def literal(self, literal: int, line: int) -> int:
@@ -94,25 +100,22 @@ class Graph:
 
     def _tautology(self, scope: int, line: int) -> int:
         """The AND of (v or not v) over a scope, halved at aligned bits so that similar scopes share their nodes."""
-        known = self._tautologies
-        pending = [scope]
-        while scope not in known:
-            part = pending[-1]
-            lowest, highest = (part & -part).bit_length() - 1, part.bit_length() - 1
+        known, pending = self._tautologies, [whole := _stretch(scope, 0)]
+        while whole not in known:
+            lowest, highest, bits = part = pending[-1]
             if lowest == highest:
                 variable = self.variables[lowest]
-                known[part] = self._add(OR, (self.literals[variable], self.literals[-variable]), part, line)
+                known[part] = self._add(OR, (self.literals[variable], self.literals[-variable]), 1 << lowest, line)
             else:
                 alignment = (lowest ^ highest).bit_length() - 1
                 middle = highest >> alignment << alignment
-                upper = part >> middle << middle
-                halves = part ^ upper, upper
+                halves = _stretch(bits & (1 << middle - lowest) - 1, lowest), _stretch(bits >> middle - lowest, middle)
                 if missing := [half for half in halves if half not in known]:
                     pending += missing
                     continue
-                known[part] = self._add(AND, (known[halves[0]], known[halves[1]]), part, line)
+                known[part] = self._add(AND, (known[halves[0]], known[halves[1]]), bits << lowest, line)
             pending.pop()
-        return known[scope]
+        return known[whole]
 
     def _add(self, kind: int, children: tuple[int, ...], scope: int, line: int) -> int:
         self._scope_bits += scope.bit_length()

@@ -238,13 +238,11 @@ def describe(form: Form) -> Descriptor:
     )
     widths = sizes("width", len(form.spans))
     inner_sizes, outer_sizes = sizes("inner_size", form.inner_dims - 1), sizes("outer_size", form.outer_dims - 1)
-    places = [
-        _Place(
-            *(array, binding, *(kernel.scalar(f"{array.name}_{name}", form.offsets) for name in ("start", "along"))),
-            *(sizes(f"{array.name}_inner", form.inner_dims), sizes(f"{array.name}_outer", form.outer_dims)),
-        )
-        for array, binding in zip(arrays, bindings, strict=True)
-    ]
+    places = []
+    for array, binding in zip(arrays, bindings, strict=True):
+        start, along = (kernel.scalar(f"{array.name}_{name}", form.offsets) for name in ("start", "along"))
+        steps = sizes(f"{array.name}_inner", form.inner_dims), sizes(f"{array.name}_outer", form.outer_dims)
+        places.append(_Place(array, binding, start, along, *steps))
     outputs, inputs = places[: len(form.outputs)], places[len(form.outputs) :]
 
     block, zero = kernel.block_index.to(form.offsets), kernel.constant(0, form.offsets)

@@ -29,6 +29,14 @@ def _weighted(loss: Any, weight: Any) -> Any:
     return loss if weight is None else loss * weight
 
 
+def _mse(x: Any, target: Any, weight: Any = None) -> Any:
+    return _weighted((x - target).square(), weight)
+
+
+def _l1(x: Any, target: Any, weight: Any = None) -> Any:
+    return _weighted((x - target).abs(), weight)
+
+
 def _smooth_l1(x: Any, target: Any, beta: float = 1.0) -> Any:
     size = (x - target).abs()
     return size if beta == 0 else torch.where(size < beta, 0.5 * size * size / beta, size - 0.5 * beta)
@@ -95,8 +103,8 @@ def _cross_entropy(
 
 
 _LOSSES: dict[str, Callable[..., Any]] = {
-    "mse_loss": lambda x, target, weight=None: _weighted((x - target).square(), weight),
-    "l1_loss": lambda x, target, weight=None: _weighted((x - target).abs(), weight),
+    "mse_loss": _mse,
+    "l1_loss": _l1,
     "smooth_l1_loss": _smooth_l1,
     "huber_loss": _huber,
     "binary_cross_entropy": _binary_cross_entropy,

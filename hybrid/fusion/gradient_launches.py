@@ -40,10 +40,11 @@ def no_gradient(like: Tensor) -> Tensor:
 def gradient_schedule(name: str, call: Call, incoming: Args, needed: Args) -> Schedule:
     """It returns a tuple of the needed gradients."""
     inputs, kernels = call.placement.inputs, []
+    learning = {source for source, view in enumerate(inputs) if view.position is not None and needed[view.position]}
     given = [piece for piece in call.pieces if incoming[piece.output] is not None]
     for kernel_name, pieces in numbered(f"{name}_gradient", call.groups(given)):
         nodes = [piece.node for piece in pieces]
-        if wanted := sorted({source for node in nodes for source in node.learners if needed[inputs[source].position]}):
+        if wanted := sorted({source for node in nodes for source in node.learners if source in learning}):
             formula = Formula.of(call.traced.nodes, nodes, wanted)
             kernels.append(_Kernel(kernel_name, pieces, formula, _suits_rows(call, formula, pieces[0].shape)))
 
@@ -95,7 +96,7 @@ def _place(schedule: Schedule, call: Call, position: int, uses: list[tuple[_Kern
         return [Part.of(name, dtype, view) for view in views], name
 
     # A gradient that is yet to be summed keeps its digits.
-    wide, parts, is_alone = accumulator(dtype), [], [source for _, source in uses] == [position]
+    wide, parts, is_alone = accumulator(dtype), list[Part](), [source for _, source in uses] == [position]
     if not is_alone:
         schedule.buffers[name] = Buffer(wide, shape, is_zeroed=True)
     for (kernel, source), view, final in zip(uses, views, is_final, strict=True):

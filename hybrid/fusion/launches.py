@@ -189,7 +189,7 @@ def numbered(name: str, groups: list[list[Piece]]) -> Iterator[tuple[str, list[P
 def forward_schedule(name: str, call: Call) -> Schedule:
     buffers, launches = {}, []
     for kernel_name, group in numbered(name, call.groups(call.pieces)):
-        formula, written = Formula.of(call.traced.nodes, [piece.node for piece in group]), {}
+        formula, written = Formula.of(call.traced.nodes, [piece.node for piece in group]), dict[str, Part]()
         for piece in group:
             output, result = call.placement.outputs[piece.output], f"out{piece.output}"
             is_plain = output.shape == output.inner and not output.sizes and not formula.reductions

@@ -19,8 +19,8 @@ _CLASSES = (
 )
 _TORCH_HELPERS = ("is_tensor", "promote_types", "tensor")
 _TORCH_IN_PYTHON = ("torch", "torch.functional", "torch.nn.functional")
-_ATTRIBUTES = ("eps", "tiny", "smallest_normal", "bits", "append", "get", "items", "keys", "values", "item", "lower")
-_ATTRIBUTES += ("indices",)
+_ATTRIBUTES = {"eps", "tiny", "smallest_normal", "bits", "append", "get", "items", "keys", "values", "item", "lower"}
+_ATTRIBUTES.add("indices")
 
 
 def is_constant(value: Any) -> bool:

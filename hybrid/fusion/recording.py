@@ -167,9 +167,10 @@ class Recording:
         shape = moved_shape(symbol.shape, move)
         if move[0] == "view" and shape == symbol.inner:
             return symbol._replace(shape=shape)
+        if symbol.inner == (*symbol.shape, 1) and not symbol.sizes:  # as after a reduction without keepdim
+            kept = self.view(op, symbol._replace(shape=symbol.inner), _before_last(move, len(symbol.shape), shape))
+            return kept._replace(shape=shape)
         if move[0] == "view" and (symbol.sizes or symbol.inner != symbol.shape):
-            if shape[-1:] == (1,) and symbol.inner[-1:] == (1,) and not symbol.sizes:
-                return self.view(op, symbol._replace(shape=symbol.inner), move)
             return symbol._replace(shape=shape)
         node = self.whole(op, symbol)
         try:
@@ -226,6 +227,16 @@ class Recording:
             raise _Stuck from None
         repeated = [dim for dim, size in enumerate(found.shape) if size > 1 and not found.stride(dim)]
         return self._input(view._replace(moves=(*view.moves, *(("narrow", d, 0, 1) for d in repeated))), node.dtype)
+
+
+def _before_last(move: Move, count: int, result: Shape) -> Move:
+    """A move of `count` dimensions, for a tensor with one more of size 1 at its end."""
+    method, *args = move
+    if method in ("view", "expand"):
+        return method, result if method == "view" and result[-1:] == (1,) else (*result, 1)
+    if method == "narrow":
+        return method, args[0] % count, *args[1:]
+    return (method, (*args[0], count)) if method == "permute" else move
 
 
 def _identity(view: View) -> tuple[Any, ...]:

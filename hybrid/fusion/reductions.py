@@ -77,7 +77,7 @@ def _with_index(name: str) -> Callable[..., Any]:
         _last(name, input, dim)
         x, columns = _comparable(input), input.counting(input.sizes[-1:])
         value = x.detach().reduced(f"a{name}")
-        index = torch.where((x == value) | x.isnan(), columns, 2**62).reduced("amin")
+        index = columns.where((x == value) | x.isnan(), 2**62).reduced("amin")
         value = x.reduced("at_index", value=value, index=index, columns=columns)
         found = _kept(value, keepdim, input.dtype), _kept(index, keepdim, torch.int64)
         return value.squeeze(-1).to(input.dtype) if dim is None else getattr(torch.return_types, name)(found)
@@ -195,7 +195,7 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float 
 def at_columns(input: Any, index: Any) -> Any:
     """Each row's element at `index`, [..., 1]. An index out of range gives NaN, since a kernel must not trap."""
     x = in_floats("gather", input)
-    picked = torch.where(input.counting(input.sizes[-1:]) == index, x, 0).reduced("sum")
+    picked = x.where(input.counting(input.sizes[-1:]) == index, 0).reduced("sum")
     return torch.where((index >= 0) & (index < input.width()), picked, math.nan)
 
 
