@@ -8,7 +8,7 @@ from hybrid.cli.output import JsonFlag, show
 
 def list_kernels(
     ops: Annotated[list[str] | None, typer.Argument(help="Only these ops.")] = None,
-    backend: Annotated[str | None, typer.Option(help="Only triton, ptx or torch.")] = None,
+    backend: Annotated[str | None, typer.Option(help="Only triton, ptx, cuda or torch.")] = None,
     markdown: Annotated[bool, typer.Option("--markdown", help="Print the op table of the docs.")] = False,
     as_json: JsonFlag = False,
 ) -> None:

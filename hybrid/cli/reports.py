@@ -10,8 +10,9 @@ import torch
 from hybrid.core import dispatch, fast_call, registry
 from hybrid.core.op import find_op, ops_by_name
 from hybrid.measure.benchmark import Row
-from hybrid.ptx import driver
+from hybrid.ptx import PtxError, driver
 from hybrid.ptx.assembler import assemblers
+from hybrid.ptx.nvrtc.library import nvrtc
 from hybrid.ptx.targets import version_text
 from hybrid.runtime import private, probes
 from hybrid.runtime.strides import dtype_name
@@ -29,15 +30,24 @@ def _version(distribution: str) -> str | None:
         return None
 
 
+def _nvrtc_version() -> str | None:
+    try:
+        return version_text(nvrtc().version)
+    except PtxError:
+        return None
+
+
 def environment() -> Row:
     gpus = [driver.active.info(index) for index in range(driver.active.device_count())]
     usable = any(gpu.arch >= 80 for gpu in gpus)
-    runs = {"triton": usable and dispatch.has_triton(), "ptx": usable, "torch": True}
+    compiler = _nvrtc_version()
+    runs = {"triton": usable and dispatch.has_triton(), "ptx": usable, "cuda": usable and bool(compiler), "torch": True}
     return {
         "hybrid": VERSION,
         "python": platform.python_version(),
         **{name: _version(name) for name in ("torch", "triton", "cuda-bindings")},
         "ptxas_reads_ptx": version_text(assemblers()[-1][0]) if assemblers() else None,
+        "nvrtc": compiler,
         "gpus": [{**gpu._asdict(), "ptx_version": version_text(gpu.ptx_version)} for gpu in gpus],
         "backends": [backend for backend, able in runs.items() if able],
         "plain_parts": (failures := private.resolve_all()),

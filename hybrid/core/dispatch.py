@@ -90,7 +90,7 @@ def _device_obstacle(entry: KernelEntry, tensor: torch.Tensor, requested: bool) 
     if not driver.active.device_count():
         return "this is not an NVIDIA GPU"
     arch = driver.active.info(driver.active.device_of(tensor)).arch
-    if entry.backend == "ptx" and (override := arch_override()):
+    if entry.backend in ("ptx", "cuda") and (override := arch_override()):
         arch = min(arch, Target.parse(override).number)
     return f"it needs sm_{entry.min_arch}, and this is sm_{arch}" if arch < entry.min_arch else None
 

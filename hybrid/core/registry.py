@@ -12,7 +12,7 @@ from hybrid.core import plans
 
 __all__ = ["KernelEntry", "KernelId", "KernelNotFound", "clear_cache", "get", "has", "list", "register"]
 
-BACKENDS = ("triton", "ptx", "torch")  # in static rank
+BACKENDS = ("triton", "ptx", "cuda", "torch")  # in static rank
 
 
 class KernelNotFound(LookupError):

@@ -14,7 +14,6 @@ from hybrid.core import registry
 from hybrid.core.declaration import Declaration
 from hybrid.core.tuning_file import Key
 from hybrid.ptx import driver
-from hybrid.ptx.source import Source
 from hybrid.runtime.bytecode import names_in
 from hybrid.runtime.strides import dtype_name
 from hybrid.runtime.version import VERSION
@@ -134,7 +133,7 @@ def _parts(value: Any, seen: dict[int, Any], home: str | None) -> Iterator[str]:
         inner = [value.__name__]
     elif isinstance(value, ptx.Kernel | ptx.Module):
         content = (value._entry.image if isinstance(value, ptx.Kernel) else value._image).content
-        inner = [content.code if isinstance(content, Source) else content]
+        inner = [content if isinstance(content, bytes) else content.code]
     elif _package(type(value).__module__) == "triton":  # a kernel, perhaps inside an autotuner
         inner = [getattr(value, "fn", None)]
     for item in inner:

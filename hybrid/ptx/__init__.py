@@ -1,6 +1,7 @@
-"""Load, check and launch PTX."""
+"""Load, check and launch PTX and CUDA C++."""
 
 from hybrid.ptx.assembler import check
+from hybrid.ptx.compiling import check_cuda, compile_cuda
 from hybrid.ptx.diagnostics import Diagnostic, JitLog, PtxError
 from hybrid.ptx.driver import DriverError
 from hybrid.ptx.kernel import Kernel
@@ -17,6 +18,8 @@ __all__ = [
     "Module",
     "PtxError",
     "check",
+    "check_cuda",
+    "compile_cuda",
     "load",
     "lowest_version",
 ]

@@ -1,14 +1,13 @@
 """Fitting PTX to an assembler, and running ptxas without a GPU."""
 
 import functools
-import importlib.util
 import re
-import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hybrid.ptx import binaries
 from hybrid.ptx import source as sources
 from hybrid.ptx.diagnostics import Diagnostic, JitLog, PtxError
 from hybrid.ptx.options import JitOptions
@@ -23,7 +22,7 @@ from hybrid.ptx.targets import (
     version_text,
 )
 
-_DEFAULT_ARCH = "sm_90"
+DEFAULT_ARCH = "sm_90"
 
 
 @dataclass(frozen=True)
@@ -71,12 +70,8 @@ def fit(source: Source, target: str | None, newest: Version, assembler: str) -> 
 @functools.cache
 def assemblers() -> list[tuple[Version, Path]]:
     """Each ptxas in Triton's wheel (else the one on PATH) with the newest PTX that it reads, oldest first."""
-    spec = importlib.util.find_spec("triton")  # importing it is slow
-    paths = list(Path(spec.origin).parent.glob("backends/nvidia/bin/ptxas*")) if spec and spec.origin else []
-    if not paths and (on_path := shutil.which("ptxas")):
-        paths = [Path(on_path)]
     found = []
-    for path in paths:
+    for path in binaries.tools("ptxas"):
         banner = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
         if release := re.search(r"release (\d+)\.(\d+)", banner):
             found.append((newest_version((int(release[1]), int(release[2]))), path))
@@ -90,12 +85,15 @@ def check(
 
     `arch` defaults to `options.target`, then `HYBRID_PTX_ARCH`, then sm_90 or the source's own target if higher.
     """
-    options = options or JitOptions()
     source = sources.read(text_or_path, defines)
     if isinstance(source, bytes):
-        raise ValueError("this is a cubin, which is assembled already; check takes PTX")
-    own = source.target if source.target and Target.parse(source.target) > Target.parse(_DEFAULT_ARCH) else None
-    chosen = str(Target.parse(arch or options.target or arch_override() or own or _DEFAULT_ARCH))
+        raise ValueError(f"this is a {binaries.kind_of(source)}, which is built already; check takes PTX")
+    return check_source(source, arch, options or JitOptions())
+
+
+def check_source(source: Source, arch: str | None, options: JitOptions) -> JitLog:
+    own = source.target if source.target and Target.parse(source.target) > Target.parse(DEFAULT_ARCH) else None
+    chosen = str(Target.parse(arch or options.target or arch_override() or own or DEFAULT_ARCH))
     if not assemblers():
         raise PtxError("no ptxas found: install triton, whose wheel has one, or put ptxas on PATH")
     # The oldest that is new enough, since newer ones drop old architectures.

@@ -18,8 +18,11 @@ _FORMS = (
 )
 _CONTINUATION = re.compile(r"(?:ptxas\s+\.)?\s+(\S.*)")
 _KERNEL_IN_MESSAGE = re.compile(r"(?:[Ff]unction|register limit \d+ for) '([^']+)'|Function properties for (\S+)")
-_LINE_IN_MESSAGE = re.compile(r"\bon line (\d+)")
+_LINE_IN_MESSAGE = re.compile(r"\b(?:on|around) line (\d+)")
 _ABOUT_LAST_KERNEL = ("Used ", "Compile time")
+# ptxas gives these as mere information: wgmma serialized, setmaxnreg ignored, a wait injected.
+_SLOWS_THE_KERNEL = re.compile(r"Potential Performance Loss|^\(C75\d\d\)")
+_SYMBOL = re.compile(r"\b_Z\w+")
 _MOST_SHOWN = 20
 
 
@@ -34,18 +37,23 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = ":".join(str(part) for part in (self.file, self.line) if part)
-        kernel = f" (in {self.kernel})" if self.kernel and self.kernel not in self.message else ""
+        is_named = not self.kernel or re.search(rf"(?<!\w){re.escape(self.kernel)}(?!\w)", self.message)
+        kernel = "" if is_named else f" (in {self.kernel})"
         head = f"{place}{': ' if place else ''}{self.severity}: {self.message}{kernel}"
         return f"{head}\n    {self.source_line.strip()}" if self.source_line else head
 
 
 @dataclass(frozen=True)
 class Resources:
-    """What the assembler reported for one kernel. `shared` and `spills` (stores plus loads) are bytes."""
+    """What the assembler reported for one kernel. All but `registers` are bytes.
+
+    `spills` counts stores plus loads. `local` is a thread's stack: spilled registers, and arrays indexed at run time.
+    """
 
     registers: int
     shared: int
     spills: int
+    local: int = 0
 
 
 @dataclass(frozen=True)
@@ -76,14 +84,23 @@ class JitLog:
                 before = bisect.bisect_right(starts, line, key=lambda start: start[0])
                 kernel = kernel or (starts[before - 1][1] if before else None)
                 message = message.replace(file, origin.file) if file else message
-                file, line, source_line = origin
+                file, line, source_line = origin.file, origin.line or None, origin.text
+            if source and source.titles:
+                kernel = source.titles.get(kernel or "", kernel)
+                message = _SYMBOL.sub(lambda symbol: source.titles.get(symbol[0], symbol[0]), message)
             severity = cast(Severity, record["severity"])
+            if severity == "info" and _SLOWS_THE_KERNEL.search(message):
+                severity = "warning"
             diagnostics.append(Diagnostic(severity, message, kernel or None, file, line, source_line))
         info, error = (
             "\n".join(record["raw"] for record in records if record["severity"] in kinds)
             for kinds in (("info", "warning"), ("error", "fatal"))
         )
         return cls(tuple(diagnostics), info, error)
+
+    def __add__(self, later: "JitLog") -> "JitLog":
+        info, error = ("\n".join(filter(None, pair)) for pair in ((self.info, later.info), (self.error, later.error)))
+        return JitLog(self.diagnostics + later.diagnostics, info, error)
 
     def errors(self) -> list[Diagnostic]:
         return [item for item in self.diagnostics if item.severity in ("error", "fatal")]
@@ -105,13 +122,15 @@ class JitLog:
             elif item.severity == "info":
                 messages.append(item.message)
 
-        def total(unit: str, messages: list[str]) -> int:
-            return sum(int(count) for message in messages for count in re.findall(rf"(\d+) {unit}", message))
+        return {kernel: _resources("\n".join(lines)) for kernel, lines in found.items()}
 
-        return {
-            kernel: Resources(total("registers", lines), total("bytes smem", lines), total("bytes spill", lines))
-            for kernel, lines in found.items()
-        }
+
+def _resources(report: str) -> Resources:
+    def counts(unit: str) -> list[int]:
+        return [int(count) for count in re.findall(rf"(\d+) {unit}", report)]
+
+    local = max(counts("bytes (?:stack frame|cumulative stack)"), default=0)
+    return Resources(sum(counts("registers")), sum(counts("bytes smem")), sum(counts("bytes spill")), local)
 
 
 def _records(text: str) -> list[dict[str, str]]:
@@ -131,7 +150,7 @@ def _records(text: str) -> list[dict[str, str]]:
 
 
 class PtxError(RuntimeError):
-    """PTX did not assemble or load. `log` has every diagnostic."""
+    """Code did not compile, assemble or load. `log` has every diagnostic."""
 
     def __init__(self, summary: str, log: JitLog | None = None) -> None:
         self.log = log or JitLog((Diagnostic("fatal", summary),), error=summary)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import struct
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -117,7 +118,7 @@ class Driver:
         )
 
     def load_module(self, device: int, image: bytes, options: JitOptions) -> tuple[int, str]:
-        """Loads PTX text or a cubin. Returns the handle and the assembler's log."""
+        """Loads PTX text, a cubin or a fatbin. Returns the handle and the assembler's log."""
         size = _FIRST_LOG_BYTES
         with self._on(device) as cu:
             while True:
@@ -143,6 +144,17 @@ class Driver:
     def get_function(self, device: int, module: int, name: str) -> int:
         with self._on(device) as cu:
             return int(self.check(cu.cuModuleGetFunction(module, name.encode())))
+
+    def variable_bytes(self, device: int, module: int, name: str) -> torch.Tensor:
+        """A module's variable, as a tensor that does not own its memory."""
+        with self._on(device) as cu:
+            address, size = self.check(cu.cuModuleGetGlobal(module, name.encode()))
+        layout = {"shape": (size,), "typestr": "|u1", "data": (int(address), False), "strides": None, "version": 2}
+        memory = types.SimpleNamespace(__cuda_array_interface__=layout)
+        tensor = torch.as_tensor(memory, device=torch.device("cuda", device))
+        if tensor.data_ptr() != int(address):  # writes to a copy would be lost in silence
+            raise DriverError("CUDA_ERROR_NOT_SUPPORTED", f"torch cannot view the memory of {name} on cuda:{device}")
+        return tensor
 
     def function_info(self, device: int, function: int) -> FunctionInfo:
         names = ("NUM_REGS", "SHARED_SIZE_BYTES", "LOCAL_SIZE_BYTES", "MAX_THREADS_PER_BLOCK")

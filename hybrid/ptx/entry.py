@@ -13,6 +13,7 @@ from hybrid.ptx.driver import LAUNCH_HEAD, CannotLaunch, DriverError, FunctionIn
 from hybrid.ptx.image import Image
 from hybrid.ptx.launcher import DeviceLike, Frame, LaunchShape, device_index, is_dense, slots_format
 from hybrid.ptx.signature import Dim3, Signature
+from hybrid.runtime.strides import dtype_name
 from hybrid.runtime.tensors import lacks_memory
 
 Dims = int | Sequence[int]
@@ -44,8 +45,8 @@ def dim3(name: str, given: Dims, limits: Dim3, lowest: int) -> Dim3:
 class Entry:
     """A kernel on each device, and its fully checked launch."""
 
-    def __init__(self, image: Image, name: str, signature: Signature, verify: bool) -> None:
-        self.image, self.name, self.signature, self._verify = image, name, signature, verify
+    def __init__(self, image: Image, name: str, symbol: str, signature: Signature, verify: bool) -> None:
+        self.image, self.name, self.signature, self._symbol, self._verify = image, name, signature, symbol, verify
         self.driver = image.driver
         self.pack = struct.Struct("<" + slots_format(signature.parameters) + LAUNCH_HEAD.format[1:]).pack_into
         # Launch shapes that passed the checks, as the caller spelled them: (frame, block).
@@ -59,7 +60,7 @@ class Entry:
         with self._lock:
             if device not in self._functions:
                 try:
-                    function = self.driver.get_function(device, self.image.on(device).handle, self.name)
+                    function = self.driver.get_function(device, self.image.on(device).handle, self._symbol)
                 except DriverError as error:
                     if error.name != "CUDA_ERROR_NOT_FOUND":
                         raise
@@ -169,6 +170,8 @@ class Entry:
             try:
                 if isinstance(value, torch.Tensor) and parameter.holds_address:
                     index = self._check_tensor(value, index)
+                    if parameter.dtypes and value.dtype not in parameter.dtypes:
+                        raise TypeError(f"takes {dtype_name(parameter.dtypes[0])}, not {dtype_name(value.dtype)}")
                     values.append(self.driver.address_of(value))
                 else:
                     values.append(parameter.convert(value))

@@ -9,6 +9,8 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from hybrid.ptx.entry import MAX_GRID, Entry
 from hybrid.ptx.signature import Parameter
 from hybrid.runtime.generated import execute
@@ -52,7 +54,7 @@ _ADDRESS = """
                 if on >= 0 or here < 0:
                     raise Unusual
                 on = here
-            if not {0}.is_contiguous():
+            if not {0}.is_contiguous(){1}:
                 raise Unusual
             {0} = address_of({0})
             if {0} < low_address:
@@ -95,7 +97,7 @@ def _check(name: str, parameter: Parameter) -> str:
     if parameter.length is not None:
         return _NUMBER.format(name, f"bytes or len({name}) != {parameter.size}")
     if parameter.holds_address:
-        return _ADDRESS.format(name)
+        return _ADDRESS.format(name, f" or {name}.dtype not in {parameter.dtypes}" if parameter.dtypes else "")
     # Packing checks the range.
     return _NUMBER.format(name, f"float and type({name}) is not int" if parameter.type[0] == "f" else "int")
 
@@ -108,6 +110,7 @@ def build_fast_launch(entry: Entry) -> Callable[..., None]:
         checks="".join(_check(name, parameter) for name, parameter in named.items()),
     )
     scope: dict[str, Any] = {
+        "torch": torch,
         "entry": entry,
         "pack": entry.pack,
         "checked": entry.checked,

@@ -4,13 +4,15 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hybrid.ptx.assembler import check
+from hybrid.ptx import cxx_names
+from hybrid.ptx.assembler import check_source
 from hybrid.ptx.driver import FunctionInfo
 from hybrid.ptx.entry import MAX_BLOCK, MAX_GRID, Dims, Entry, Occupancy, dim3
 from hybrid.ptx.fast_launch import build_fast_launch, build_prepared_launch
 from hybrid.ptx.image import Image
 from hybrid.ptx.launcher import DeviceLike, LaunchShape, device_index, slots_format
 from hybrid.ptx.signature import Signature
+from hybrid.ptx.source import Source
 from hybrid.ptx.targets import arch_override
 
 
@@ -23,9 +25,9 @@ class Kernel:
 
     launch: Callable[..., None]
 
-    def __init__(self, image: Image, name: str, signature: Signature, verify: bool) -> None:
+    def __init__(self, image: Image, name: str, signature: Signature, verify: bool, symbol: str = "") -> None:
         self.name, self.parameters = name, signature.parameters
-        self._entry = Entry(image, name, signature, verify)
+        self._entry = Entry(image, name, symbol or name, signature, verify)
         self.launch = build_fast_launch(self._entry)
 
     def _current(self) -> tuple[int, FunctionInfo]:
@@ -47,17 +49,22 @@ class Kernel:
         return self._current()[1].shared
 
     @property
+    def local(self) -> int:
+        """Bytes of local memory a thread: spilled registers, and arrays that are indexed at run time."""
+        return self._current()[1].local
+
+    @property
     def spills(self) -> int:
-        """Bytes of spill stores and loads. For a cubin, which has no log, all its local memory."""
-        image, driver, local = self._entry.image, self._entry.driver, self._current()[1].local
+        """Bytes of spill stores and loads. For a cubin or a fatbin, which has no log, all its local memory."""
+        image, driver, local = self._entry.image, self._entry.driver, self.local
         if not local or isinstance(image.content, bytes):
             return local
         device = driver.current_device()
-        reported = image.on(device).log.resources()
+        reported, arch = image.on(device).log.resources(), driver.info(device).arch
         if self.name not in reported:  # the driver's cache keeps no log
-            target = image.options.target or arch_override() or image.content.target or ""
-            arch = target if target[-1:] in "af" else None
-            reported = check(image.content.code, arch or f"sm_{driver.info(device).arch}", image.options).resources()
+            source = image.content if isinstance(image.content, Source) else image.content.build_for(arch).ptx
+            target = image.options.target or arch_override() or source.target or ""
+            reported = check_source(source, target if target[-1:] in "af" else f"sm_{arch}", image.options).resources()
         return reported[self.name].spills
 
     def occupancy(self, block: Dims, shared: int = 0, device: DeviceLike = None) -> Occupancy:
@@ -84,4 +91,4 @@ class Kernel:
         return build(frame, pack, fixed, driver.current_stream, device, entry.finish, driver.address_of)
 
     def __repr__(self) -> str:
-        return f"<Kernel {self.name}({', '.join(map(str, self.parameters))})>"
+        return f"<Kernel {cxx_names.parse(self.name).qualified}({', '.join(map(str, self.parameters))})>"

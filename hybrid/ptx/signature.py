@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 _STRUCT_CODES = {
     "s8": "b", "s16": "h", "s32": "i", "s64": "q",
@@ -29,6 +30,10 @@ class Parameter:
     name: str
     type: str
     length: int | None = None  # of an array
+    # Known only for CUDA C++:
+    cxx_type: str | None = None
+    dtypes: tuple[torch.dtype, ...] | None = None  # of the tensors that it takes; None for all
+    small_float: torch.dtype | None = None  # what its bytes are, for a struct such as __half
 
     @property
     def code(self) -> str:
@@ -42,7 +47,7 @@ class Parameter:
 
     @property
     def holds_address(self) -> bool:
-        return self.code in ("Q", "q")
+        return self.code in ("Q", "q") and self.dtypes != ()
 
     def convert(self, value: Any) -> int | float | bytes:
         """Anything but a tensor, as `struct` packs it."""
@@ -57,6 +62,10 @@ class Parameter:
         return self._to_integer(value)
 
     def _to_bytes(self, value: Any) -> bytes:
+        if self.small_float and isinstance(value, numbers.Real):
+            if torch.finfo(self.small_float).max < abs(float(value)) < math.inf:
+                raise ValueError(f"cannot hold {value}")
+            return bytes(torch.tensor([float(value)], dtype=self.small_float, device="cpu").view(torch.uint8).tolist())
         try:
             content = memoryview(value).tobytes()
         except TypeError:
@@ -86,6 +95,8 @@ class Parameter:
         return number if signed else number % (1 << bits)
 
     def __str__(self) -> str:
+        if self.cxx_type:
+            return self.cxx_type
         return f".{self.type} {self.name}" + ("" if self.length is None else f"[{self.length}]")
 
 

@@ -2,19 +2,20 @@
 
 import dataclasses
 import functools
+import gzip
 import os
 import re
-import struct
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from hybrid.ptx import binaries
 from hybrid.ptx.inlining import inline
 from hybrid.ptx.relocating import shared_to_global
 from hybrid.ptx.targets import Version, version_text
 
 MAX_BYTES = 256 << 20
-ELF_MAGIC = b"\x7fELF"
 
 PtxInput = str | bytes | os.PathLike[str]
 Defines = Mapping[str, object]
@@ -24,7 +25,7 @@ _DIRECTIVE = re.compile(r'\s*#\s*(?:include\s+"(?P<path>[^"]+)"|define\s+(?P<nam
 _WORD = re.compile(r"(?<![\w%$])[A-Za-z_]\w*")
 _VERSION = re.compile(r"\.version\s+((\d+)\.(\d+))")
 _TARGET = re.compile(r"\.target\s+(sm_\d+[af]?)")
-_ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")  # where its two tables lie, which come last in a cubin
+_CXX = re.compile(r"\b(?:__global__|__device__|__constant__)\b|\btemplate\s*<|#\s*include\s*<")
 
 
 class Origin(NamedTuple):
@@ -35,11 +36,15 @@ class Origin(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """`code` is what the assembler reads: includes and defines resolved, comments blanked."""
+    """`code` is what the assembler reads: includes and defines resolved, comments blanked.
+
+    `titles` has the C++ names of the kernels, if it was compiled from C++.
+    """
 
     name: str
     code: str
     origins: tuple[Origin, ...]
+    titles: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
 
     def origin(self, line: int) -> Origin | None:
         return self.origins[min(line, len(self.origins)) - 1] if line > 0 and self.origins else None
@@ -68,50 +73,70 @@ class Source:
 
 
 def read(text_or_path: PtxInput, defines: Defines | None = None) -> Source | bytes:
-    """PTX as a Source, or a cubin as its bytes. `defines` win over the source's own."""
-    path = _as_path(text_or_path)
-    content = _read_file(path) if path else text_or_path
-    if not isinstance(content, str | bytes):
-        raise TypeError(f"expected PTX text, a cubin's bytes or a path, not {type(content).__name__}")
-    if isinstance(content, bytes) and content.startswith(ELF_MAGIC):
-        _check_whole(content, str(path or "<cubin>"))
+    """PTX as a Source, or a cubin or a fatbin as its bytes. `defines` win over the source's own."""
+    content, path = read_input(text_or_path, "PTX text, a binary's bytes")
+    if isinstance(content, bytes) and (kind := binaries.kind_of(content)):
+        binaries.check_whole(content, str(path or f"<{kind}>"))
         return content
+    if is_cuda(content, path):
+        raise ValueError(f"{path or 'this'} is CUDA C++, not PTX; use hybrid.ptx.compile_cuda, or check_cuda")
     expander = _Expander({name: str(value) for name, value in (defines or {}).items()})
     expander.add(content, path)
     lines = inline(expander.lines) if expander.inlining else expander.lines
     return Source(str(path or "<ptx>"), "".join(f"{text}\n" for text, _ in lines), tuple(where for _, where in lines))
 
 
-def _check_whole(cubin: bytes, name: str) -> None:
-    """The driver is given no length, so it would read past the end of a cubin that was cut short."""
-    needed = _ELF_HEADER.size
-    if len(cubin) >= needed:
-        segments_at, sections_at, segment_bytes, segments, section_bytes, sections = _ELF_HEADER.unpack_from(cubin)
-        needed = max(segments_at + segments * segment_bytes, sections_at + sections * section_bytes)
-    if len(cubin) < needed:
-        raise ValueError(f"{name} is cut short: it has {len(cubin)} bytes, and needs at least {needed}")
+def read_input(text_or_path: PtxInput, expected: str) -> tuple[str | bytes, Path | None]:
+    """The content, and the path if it came from a file."""
+    path = _as_path(text_or_path)
+    content = read_file(path) if path else text_or_path
+    if not isinstance(content, str | bytes):
+        raise TypeError(f"expected {expected} or a path, not {type(content).__name__}")
+    return content, path
+
+
+def is_ptx(text: str) -> bool:
+    return bool(_VERSION.search(text) and _VERSION.search(_COMMENT_OR_STRING.sub("", text)))
+
+
+def is_cuda(content: str | bytes, path: Path | None) -> bool:
+    if isinstance(content, bytes) and binaries.kind_of(content):
+        return False
+    text = decode(content)
+    if path and path.suffix.lower() in (".cu", ".cuh"):
+        return not is_ptx(text)
+    return not is_ptx(text) and bool(_CXX.search(re.sub(r"//.*|/\*(?s:.*?)(?:\*/|\Z)", "", text)))
 
 
 def _as_path(given: PtxInput) -> Path | None:
     if isinstance(given, os.PathLike):
         return Path(given)
-    is_name = isinstance(given, str) and given.strip() and not re.search(r"[\n{;]|\.version\s", given)
+    is_name = isinstance(given, str) and given.strip() and not re.search(r"[\n{;]|\.version\s|#include\b", given)
     return Path(str(given)) if is_name else None
 
 
-def _read_file(path: Path) -> bytes:
+def read_file(path: Path) -> bytes:
     with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        try:
+            content = (gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(MAX_BYTES + 1)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{path} is a damaged gzip file: {error}") from None
     if len(content) > MAX_BYTES:
         raise ValueError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB")
     return content
 
 
-def _decode(content: str | bytes) -> str:
+def decode(content: str | bytes) -> str:
+    """Bytes that are not UTF-8 are kept as surrogates, since they may be part of a string in C++."""
     if isinstance(content, bytes):
-        content = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8", errors="replace")
+        wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+        content = content.decode("utf-16", "replace") if wide else content.decode(errors="surrogateescape")
     # NVRTC ends its output with a NUL, and DOS editors with a ^Z.
     return re.sub(r"\r\n?", "\n", content.removeprefix("\ufeff").rstrip("\0\x1a"))
+
+
+def printable(text: str) -> str:
+    return re.sub("[\ud800-\udfff]", "\ufffd", text)
 
 
 def _blank_comment(name: str, match: re.Match[str]) -> str:
@@ -130,14 +155,14 @@ class _Expander:
         self.shared_base = ""
 
     def add(self, content: str | bytes, path: Path | None) -> None:
-        name, text = str(path or "<ptx>"), _decode(content).removesuffix("\n")
+        name, text = str(path or "<ptx>"), printable(decode(content)).removesuffix("\n")
         if path:
             self.included.add(path.resolve())
         # ptxas refuses anything but ASCII even in comments, so it is not shown them.
         code = _COMMENT_OR_STRING.sub(functools.partial(_blank_comment, name), text).replace("\xa0", " ")
         for number, (line, original) in enumerate(zip(code.split("\n"), text.split("\n"), strict=True), 1):
             if "\0" in line:  # the driver would stop reading here
-                raise ValueError(f"{name}:{number}: a NUL byte; this is neither PTX text nor a cubin")
+                raise ValueError(f"{name}:{number}: a NUL byte; this is neither PTX text, a cubin nor a fatbin")
             directive = _DIRECTIVE.match(line)
             if line.split() == ["#pragma", "inline"]:
                 self.inlining = True
@@ -156,7 +181,7 @@ class _Expander:
         if not path.is_file():
             raise FileNotFoundError(f"{place}: cannot include {path}: no such file")
         if path.resolve() not in self.included:
-            self.add(_read_file(path), Path(os.path.normpath(path)))
+            self.add(read_file(path), Path(os.path.normpath(path)))
 
     def _substitute(self, line: str) -> str:
         return _WORD.sub(lambda word: self.defines.get(word[0], word[0]), line) if self.defines else line

@@ -57,7 +57,7 @@ def test_check(hybrid_command, tmp_path):
         (["bench", "--dtype", "int3"], "unknown dtype"),
         (["bench", "--mib", "-1"], "size"),
         (["list", "sum", "--markdown"], "whole table"),
-        (["list", "--backend", "cuda"], "unknown backend"),
+        (["list", "--backend", "opencl"], "unknown backend"),
     ],
 )
 def test_bad_input_gets_one_line(hybrid_command, arguments, cause):

@@ -1,4 +1,6 @@
-"""Small PTX programs for the tests."""
+"""Small programs for the tests."""
+
+import torch
 
 HEADER = ".version 7.0\n.target sm_80\n.address_size 64\n"
 
@@ -21,3 +23,14 @@ def spilling(values=48):
     loads = "".join(f"ld.volatile.global.u32 v{i}, [p+{4 * i}];\n" for i in range(values))
     stores = "".join(f"st.volatile.global.u32 [p+{4 * i}], v{values - 1 - i};\n" for i in range(values))
     return kernel(f".reg .u32 v<{values}>;\n{loads}{stores}")
+
+
+def storing(expression, before=""):
+    """CUDA C++ with one kernel `k`, which stores an integer."""
+    return f"{before}\n__global__ void k(int* out) {{ *out = {expression}; }}\n"
+
+
+def stored_by(module, device):
+    out = torch.zeros(1, dtype=torch.int32, device=device)
+    module["k"].launch(1, 1, out)
+    return out.item()

@@ -62,6 +62,16 @@ class ModuleData:
         for variable in variables:
             self._initialise(variable)
 
+    def memory_of(self, name):
+        if variable := self._by_name.get(name):
+            return self.bytes[variable.space][self.layouts[variable.space].offsets[variable] :][: variable.size]
+        return None
+
+    def poison(self):
+        """After an unload, so that a tensor which still views a variable shows it."""
+        for memory in self.bytes.values():
+            memory.fill(0xFA)
+
     def _initialise(self, variable):
         start, size = self.layouts[variable.space].offsets[variable], variable.type.size
         memory = memoryview(self.bytes[variable.space])

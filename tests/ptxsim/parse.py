@@ -72,6 +72,8 @@ def _qualifiers(tokens):
             align = tokens.factor().value
             if not is_pointer:  # after .ptr, the alignment and the space describe what is pointed to
                 found["declared_align"] = align
+        elif word == "attribute":  # managed memory is like any other here
+            tokens.skip_past(")")
         elif word in TYPES:
             found["type"] = TYPES[word]
         elif word in ("v2", "v4"):

@@ -8,12 +8,14 @@ import random
 import re
 import threading
 
+import torch
+
 from hybrid.ptx.driver import LAUNCH_CONFIG_BYTES, LAUNCH_HEAD, DeviceInfo, Driver, DriverError, FunctionInfo
 
 from .launch import Executable
 from .layout import ModuleData
 from .parse import parse
-from .toolchain import assemble
+from .toolchain import assemble, ptx_in_fatbin
 
 _DEVICE = DeviceInfo(
     "PTX simulator", arch=90, multiprocessors=4, max_shared=227 * 1024, ptx_version=(8, 7), l2_bytes=50 << 20
@@ -153,7 +155,9 @@ class Simulator(Driver):
         return _DEVICE
 
     def load_module(self, device, image, options):
-        if image.startswith((b"\x7fELF", b"\x50\xed\x55\xba")):
+        if image.startswith(b"\x50\xed\x55\xba"):
+            image = ptx_in_fatbin(image)
+        if not image or image.startswith(b"\x7fELF"):
             raise DriverError("CUDA_ERROR_NO_BINARY_FOR_GPU", "the simulator runs PTX, not cubins")
         text = image.decode("latin-1")
         accepted, log = assemble(text, options)
@@ -168,7 +172,7 @@ class Simulator(Driver):
         with self._lock:
             for handle in _look_up(self._modules, module).kernels.values():
                 del self._kernels[handle]
-            del self._modules[module]
+            self._modules.pop(module).data.poison()
 
     def get_function(self, device, module, name):
         with self._lock:
@@ -180,6 +184,12 @@ class Simulator(Driver):
                 loaded.kernels[name] = next(_HANDLES)
                 self._kernels[loaded.kernels[name]] = _Kernel(loaded, entry)
             return loaded.kernels[name]
+
+    def variable_bytes(self, device, module, name):
+        memory = _look_up(self._modules, module).data.memory_of(name)
+        if memory is None:
+            raise DriverError("CUDA_ERROR_NOT_FOUND", "named symbol not found")
+        return torch.from_numpy(memory)
 
     def function_info(self, device, function):
         return _look_up(self._kernels, function).info

@@ -69,6 +69,16 @@ def assemble(text, options):
     return json.loads(_cached(".json", (command, _ptxas().stat().st_size, text), make).read_text())
 
 
+def ptx_in_fatbin(fatbin):
+    """The last PTX in it, or nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "input.fatbin").write_bytes(fatbin)
+        subprocess.run(
+            [_ptxas().with_name("cuobjdump"), "-xptx", "all", "input.fatbin"], cwd=folder, capture_output=True
+        )
+        return b"".join(path.read_bytes() for path in sorted(Path(folder).glob("*.ptx"))[-1:])
+
+
 @functools.cache
 def _compiler_key():
     target = subprocess.run([*_GCC, "-dM", "-E", "-xc", os.devnull], capture_output=True, text=True, check=True).stdout
