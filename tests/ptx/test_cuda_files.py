@@ -47,6 +47,7 @@ def test_each_header_is_the_one_that_a_compiler_would_take(write, value, tmp_pat
     [
         lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
+        lambda text: text.replace(" ", "\xa0").encode(),
         lambda text: text.replace("\n", "\r").encode("cp1252"),
         lambda text: gzip.compress(text.strip().encode()),
     ],

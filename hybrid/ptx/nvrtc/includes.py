@@ -14,12 +14,12 @@ from hybrid.ptx.nvrtc.standard_headers import STANDARD_HEADERS
 
 MAX_FILES = 20_000
 
-_GAP = r"(?:[ \t\f\v]|\\\n|/\*(?s:.*?)(?:\*/|\Z))*+"
+_GAP = r"(?:[ \t\f\v\xa0]|\\\n|/\*(?s:.*?)(?:\*/|\Z))*+"
 _HASH = rf"(?:\#|%:){_GAP}"
 _TOKEN = re.compile(
     rf"""//(?:\\\n|[^\n])*+ | /\*(?s:.*?)(?:\*/|\Z)                              # comments and literals are passed over
     | \b(?:u8|[uUL])?R"(?P<tag>[^\s()\\]{{0,16}})\((?s:.*?)(?:\)(?P=tag)"|\Z)
-    | "(?:\\[\s\S]|[^"\\\n])*+"? | '(?:\\.\w*|[^'\\\n])'
+    | "(?:\\[\s\S]|[^"\\\n])*+"? | '(?:\\.\w*|[^'\\\n])' | \xa0
     | (?P<head>{_HASH}include\b{_GAP} | \b__has_include{_GAP}\({_GAP}) (?P<target>"[^"\n]+"|<[^>\n]+>)?
     | (?P<unknowable>{_HASH}(?:include_next|import|embed)\b | \b__(?:DATE__|TIME__|TIMESTAMP__|has_include_next)\b)""",
     re.VERBOSE,
@@ -89,8 +89,10 @@ class Sources:
 
     def _redirected(self, text: str, folder: Path) -> str:
         def redirect(token: re.Match[str]) -> str:
+            if token[0] == "\xa0":  # code pasted from a web page has no-break spaces
+                return " "
             if token["target"]:
-                return token["head"] + self._resolve(token["target"], folder)
+                return token["head"].replace("\xa0", " ") + self._resolve(token["target"], folder)
             self.complete &= not (token["head"] or token["unknowable"])
             return token[0]
 
