@@ -12,6 +12,7 @@ from bench.report import markdown
 BENCHMARKS = ["launch", "ops", "weights", "kernels", "linear_loss", "adamw", "llama", "htm", "nab", "circuits"]
 BENCHMARKS += ["elementwise", "fusion", "gemm", "dispatch", "htm_scale", "predictor", "novelty", "live", "finetuning"]
 BENCHMARKS += ["trainers", "head_losses", "experts", "fp8", "fp8_sizes", "fp8_training", "reading", "programs"]
+BENCHMARKS += ["override"]
 WITH_DATA = {"htm", "predictor", "novelty", "nab", "circuits", "fp8_training"}
 MAKES_DATA = {"circuits"}
 WITHOUT_GPU = {"reading", "novelty", "programs"}

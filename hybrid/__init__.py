@@ -11,6 +11,7 @@ from hybrid.fusion.decorator import elementwise, fuse
 from hybrid.measure.inspection import compare, explain
 from hybrid.measure.tuning import tune
 from hybrid.models.patching import patch, unpatch
+from hybrid.overriding.switch import override_torch
 from hybrid.runtime.version import VERSION
 from hybrid.trainers.patching import patch_trainer
 
@@ -32,6 +33,7 @@ __all__ = [
     "nn",
     "ops",
     "optim",
+    "override_torch",
     "patch",
     "patch_trainer",
     "ptx",

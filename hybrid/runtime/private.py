@@ -276,6 +276,20 @@ def _scaled_product() -> Callable[..., Tensor]:
     )
 
 
+@part(plain=None)
+def _hide_from_dynamo() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """`outside_compiled_code` at no cost to a call, for a function that only C++ calls. It marks the code."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)  # itself, and its callees
+
+    def hide(function: Callable[..., Any]) -> Callable[..., Any]:
+        frames.set_code_exec_strategy(function.__code__, skip)
+        return function
+
+    expect(hide(lambda: 1)() == 1, "marks a function")
+    return hide
+
+
 def outside_compiled_code(function: Callable[..., Any]) -> Callable[..., Any]:
     """torch.compiler.disable, which would import torch._dynamo, from the time that something else has."""
     disabled = functools.cache(lambda: torch.compiler.disable(function))

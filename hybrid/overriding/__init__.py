@@ -1,0 +1,1 @@
+"""`hybrid.override_torch`: our kernels behind torch's own ops."""
