@@ -99,7 +99,7 @@ class _Entry:
         declarations += [f"    .shared .align 16 .b8 shared_{each.name}[{shared_bytes(each)}];" for each in arrays]
         head = [f".visible .entry {self.descriptor.name}(", *parameters, ")"]
         if self.descriptor.most_threads:
-            head += [f".maxntid {self.descriptor.most_threads}", ".minnctapersm 1"]
+            head.append(f".maxntid {self.descriptor.most_threads}")
         return "\n".join([*head, "{", *sorted(declarations), "", *self.lines, "    ret;", "}", ""])
 
     def _parameters(self, used: set[object]) -> Iterator[str]:

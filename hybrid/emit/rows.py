@@ -144,8 +144,7 @@ def arrange(
     lanes = math.gcd(MOST_LANES, VECTOR_BYTES // narrowest, *widths)
     widest = max(widths, default=1)
     tiles = 1 if reduced else ceil_div(widest, TILE)
-    needed = ceil_div(widest if tiles == 1 else TILE, HELD if widest > WARP * MOST_LANES else MOST_LANES)
-    team = ceil_power_of_2(needed) if needed <= WARP else min(MOST_THREADS, round_up(needed, WARP))
+    team = _team_size(widest if tiles == 1 else TILE, lanes)
     step = team * lanes
     spans = [
         Span(ceil_div(width if tiles == 1 else TILE, step), width % (step if tiles == 1 else TILE) > 0)
@@ -194,6 +193,15 @@ def arrange(
         start = sums[at].count * sums[at].length if at in sums else field.operand.offset
         sizes += [start, field.operand.strides[-1], *inner.strides[at], *outer.strides[at]]
     return Job(form, inner.length, outer.length, tiles, sums, sizes)
+
+
+def _team_size(width: int, lanes: int) -> int:
+    """Part of a warp for a short row. For a long one, the warps that leave the fewest lanes idle."""
+    if width <= WARP * MOST_LANES:
+        return ceil_power_of_2(ceil_div(width, MOST_LANES))
+    fewest = min(MOST_THREADS, round_up(ceil_div(width, HELD), WARP))
+    sizes = range(fewest, min(MOST_THREADS, 2 * fewest) + 1, WARP)
+    return min(sizes, key=lambda size: round_up(width, size * lanes))
 
 
 def _inner_dims(summed: list[set[int]], dims: range) -> set[int]:

@@ -142,9 +142,17 @@ def _glu(input: Any, dim: int = -1) -> Any:
     return value * gate.sigmoid()
 
 
+def _prelu(input: Any, weight: Any) -> Any:
+    if len(weight.sizes) > 1 or weight.sizes not in ((), (1,), input.sizes[1:2]):
+        raise RuntimeError(f"prelu takes one weight, or one for each channel of {input.sizes}, not {weight.sizes}")
+    slope = weight.view([-1, *[1] * (len(input.sizes) - 2)] if input.sizes else [])
+    return torch.where(input > 0, input, slope.to(input.dtype) * input)
+
+
 COMPOSITES: dict[str, Callable[..., Any]] = {
     **{name: _unreduced(name, formula) for name, formula in _LOSSES.items()},
     "dropout": _dropout,
     "nan_to_num": _nan_to_num,
     "glu": _glu,
+    "prelu": _prelu,
 }

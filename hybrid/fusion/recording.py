@@ -220,7 +220,8 @@ class Recording:
 
     def _moved_input(self, node: Node, shape: Shape, move: Move) -> Node:
         view = self.inputs[min(node.sources)]
-        view = view._replace(moves=(*view.moves, ("expand", shape), move))
+        spare = view.if_contiguous().dim() - len(shape)  # leading dimensions of size 1
+        view = view._replace(moves=(*view.moves, *[("squeeze", 0)] * spare, ("expand", shape), move))
         try:
             found = view.if_contiguous()
         except RuntimeError:

@@ -134,7 +134,7 @@ def _logsumexp(input: Any, dim: Any, keepdim: bool = False) -> Any:
 
 def _softmax(name: str) -> Callable[..., Any]:
     def softmax(input: Any, dim: Any = None, dtype: Any = None, *, _stacklevel: int = 0) -> Any:
-        _last(name, input, dim)
+        _last(name, input, int(len(input.sizes) not in (0, 1, 3)) if dim is None else dim)  # torch's implicit choice
         x = in_floats(name, input.to(dtype or input.dtype))
         shifted = x - x.detach().reduced("amax")
         total = (powers := shifted.exp()).reduced("sum")
@@ -220,6 +220,7 @@ REDUCTIONS: dict[str, Callable[..., Any]] = {
     **{name: _softmax(name) for name in ("softmax", "log_softmax")},
     "norm": _norm,
     "linalg_vector_norm": _vector_norm,
+    "linalg_norm": _vector_norm,
     "normalize": _normalize,
     "cosine_similarity": _cosine_similarity,
     "layer_norm": _layer_norm,

@@ -139,6 +139,8 @@ def test_views_and_concatenation(make):
     check(interleaved, make(3, 6, 16), make(6, 8))
     check(head_norm, make(3, 5, 32), make(8))
     check(norm_then_split, make(5, 48), make(48))
+    check(lambda x: x[0].flatten().chunk(2)[1], make(1, 1, 4))
+    check(lambda x, slopes: F.prelu(x, slopes), make(2, 3, 40), make(3))
     check(lambda x: x[:, 1:] - x[:, :-1], make(4, 9))
     check(lambda x, y: (x.mT[1] * y[None, 2:-1:2, None], x.unbind(1)[2]), make(3, 4, 5), make(13))
     check(lambda x, y: torch.cat([x * 2, y.exp(), x], 0) + y[0], make(3, 8), make(2, 8))
