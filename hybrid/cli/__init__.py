@@ -32,6 +32,8 @@ app.command("detect")(detect.detect)
 app.command("count", cls=LiteralsCommand)(count.count)
 app.command("infer")(infer.infer)
 app.command("compile")(compile.compile_file)
+for _command in app.registered_commands:
+    _command.short_help = _command.callback.__doc__  # --help would cut each at the end of its line
 
 
 def _show_version(asked: bool) -> None:

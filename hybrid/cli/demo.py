@@ -6,7 +6,7 @@ from hybrid.measure import benchmark
 
 
 def demo(as_json: JsonFlag = False) -> None:
-    """Run each part of the package once, showing which backend served it and its error."""
+    """Run some ops, a circuit and an HTM, showing each one's backend and error."""
     device = benchmark.default_device()
     if not as_json:
         print(f"Running on {reports.device_name(device)}.")

@@ -70,3 +70,8 @@ def test_check_without_ptxas_gets_one_line(hybrid_command, tmp_path, monkeypatch
     (tmp_path / "k.ptx").write_text(SAXPY)
     done = hybrid_command("check", tmp_path / "k.ptx")
     assert done.code == 1 and "no ptxas found" in done.error and done.error.count("\n") == 1
+
+
+def test_help_describes_each_command_in_full(hybrid_command):
+    text = " ".join(hybrid_command("--help").out.split())
+    assert "and list the strongest." in text and "in a file that loads quickly." in text
