@@ -55,14 +55,16 @@ _FORMATS = {
         6.0,
     ),
 }  # fmt: skip
-
+# Minimax fits for float32: (tanh(x) - x) / x^3 in x^2 up to 1, and log2(erfc(x)) / x up to 4, for 19 bits of erf.
+_TANH_NEAR = (-0.000358444098, 0.00230133924, -0.0079460748, 0.0214866383, -0.0538797968, 0.133323445, -0.333332954)
+_LOG2_ERFC = (0.000231858866, -0.00403365315, 0.0313372187, -0.149845919, -0.918177444, -1.62791977)
 
 _approximating = ContextVar("approximating", default=False)
 
 
 @contextlib.contextmanager
 def precision_for(dtype: torch.dtype) -> Iterator[None]:
-    """Around the rule of an op with this dtype. For 16 bits, exp, tanh and reciprocal are good to about 17."""
+    """Around the rule of an op with this dtype. For 16 bits, exp, tanh, erf and reciprocal are good to about 17."""
     token = _approximating.set(dtype in (torch.float16, torch.bfloat16))
     try:
         yield
@@ -75,19 +77,21 @@ def _is_approximate(x: Value) -> bool:
 
 
 def quotient(x: Value, divisor: Value) -> Value:
-    """For a divisor of at least 1, inside a function. The rare cases of `/` would double the time to assemble."""
+    """For a finite `x` and a divisor from 1 to 2^126. The rare cases of `/` would double the time to assemble."""
     if x.dtype != torch.float32:
         return x / divisor
-    inverse = x.descriptor.compute("rough_reciprocal", x.dtype, divisor)
+    inverse = _flushed("reciprocal", divisor)
     estimate = inverse if x.constant == 1 else x * inverse
-    if _is_approximate(x):
-        return estimate
-    error = (-divisor).fma(estimate, x)
-    return (abs(error) > 0).select(error.fma(inverse, estimate), estimate)  # infinities make the error NaN
+    return estimate if _is_approximate(x) else (-divisor).fma(estimate, x).fma(inverse, estimate)
 
 
 def reciprocal(x: Value) -> Value:
     return quotient(like(x, 1), x)
+
+
+def _flushed(function: str, x: Value) -> Value:
+    """One instruction, which takes subnormal numbers for 0. Keeping them costs three more."""
+    return x.descriptor.compute(f"flushed_{function}", x.dtype, x)
 
 
 def like(x: Value, number: float) -> Value:
@@ -107,17 +111,18 @@ def _is_negative(x: Value) -> Value:
 
 
 def _with_sign_of(x: Value, magnitude: Value) -> Value:
-    return _is_negative(x).select(-magnitude, magnitude)
+    integer = _FORMATS[x.dtype].integer
+    return (x.view(integer) & torch.iinfo(integer).min | magnitude.view(integer)).view(x.dtype)
 
 
 def _power_of_two(k: Value, dtype: torch.dtype) -> Value:
     return (k + _FORMATS[dtype].bias << _FORMATS[dtype].fraction_bits).view(dtype)
 
 
-def _exp_parts(x: Value, lowest: float, low_part: Value | None = None) -> tuple[Value, Value]:
+def _exp_parts(x: Value, lowest: float, low_part: Value | None = None, may_overflow: bool = True) -> tuple[Value, Value]:
     """k and p, with exp(x + low_part) = 2^k (1 + p)."""
     form = _FORMATS[x.dtype]
-    x = x.maximum(lowest).minimum(form.exp_highest)
+    x = x.maximum(lowest).minimum(form.exp_highest) if may_overflow else x.maximum(lowest)
     rounder = 1.5 * 2**form.fraction_bits  # a sum with it keeps no fraction, and has the integer in its low bits
     shifted = x.fma(math.log2(math.e), rounder)
     k = shifted.view(form.integer) - (
@@ -205,22 +210,36 @@ def power(x: Value, y: Value) -> Value:
 
 
 def sigmoid(x: Value) -> Value:
-    return reciprocal(1 + exp(-x))
+    if _is_approximate(x):  # scaled, so that the last product makes the subnormal results
+        return reciprocal(_flushed("exp2", x.fma(-math.log2(math.e), -24)) + 2.0**-24) * 2.0**-24
+    k, p = _exp_parts(-abs(x), _FORMATS[x.dtype].exp_lowest, may_overflow=False)
+    scale = _power_of_two(k + 64, x.dtype)
+    small = p.fma(scale, scale) * 2.0**-64
+    return quotient((x < 0).select(small, 1), 1 + small)
 
 
 def tanh(x: Value) -> Value:
-    if _is_approximate(x):  # near 0 the series, since the difference would cancel
-        return (abs(x) < 0.0625).select(x * (x * x).fma(-1 / 3, 1), sigmoid(x * 2).fma(2, -1))
-    grown = expm1((abs(x) * 2).minimum(40))
-    is_large = grown > 2
-    ratio = quotient(is_large.select(2, grown), grown + 2)
-    return _with_sign_of(x, is_large.select(1 - ratio, ratio))
+    if x.dtype == torch.float64:
+        grown = expm1((abs(x) * 2).minimum(40))
+        is_large = grown > 2
+        ratio = is_large.select(2, grown) / (grown + 2)
+        return _with_sign_of(x, is_large.select(1 - ratio, ratio))
+    # Near 0 a polynomial, since the difference would cancel.
+    size, square = abs(x), x * x
+    end, coefficients = (0.0625, (-1 / 3,)) if _is_approximate(x) else (1, _TANH_NEAR)
+    near = size.fma(square * polynomial(square, coefficients), size)
+    far = _flushed("reciprocal", _flushed("exp2", size * (2 * math.log2(math.e))) + 1).fma(-2, 1)
+    return _with_sign_of(x, (size < end).select(near, far))
 
 
 def erf(x: Value) -> Value:
     form = _FORMATS[x.dtype]
     size = abs(x).minimum(form.erf_end)
     square = size * size
-    near = size.fma(polynomial(square, form.erf_near), size)
-    far = (-exp(-square)).fma(polynomial(reciprocal(2 + size).fma(4, -1), form.erf_far), 1)
-    return _with_sign_of(x, (size < 1).select(near, far))
+    if _is_approximate(x):
+        end, near = 0.0625, size * square.fma(-2 / 3 / math.sqrt(math.pi), 2 / math.sqrt(math.pi))
+        far = 1 - _flushed("exp2", size * polynomial(size, _LOG2_ERFC))
+    else:
+        end, near = 1, size.fma(polynomial(square, form.erf_near), size)
+        far = (-exp(-square)).fma(polynomial(reciprocal(2 + size).fma(4, -1), form.erf_far), 1)
+    return _with_sign_of(x, (size < end).select(near, far))

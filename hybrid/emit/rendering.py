@@ -26,7 +26,8 @@ _MNEMONICS = {
     "floor": "cvt.rmi.{t}.{t}", "ceil": "cvt.rpi.{t}.{t}", "trunc": "cvt.rzi.{t}.{t}", "round": "cvt.rni.{t}.{t}",
     "high": "mul.hi.{t}", "select": "selp.{t}", "copy": "mov.{t}", "set": "mov.{t}", "view": "mov.{b}",
     "pack_float16": "cvt.rn.f16x2.f32", "pack_bfloat16": "cvt.rn.bf16x2.f32",
-    "rough_exp2": "ex2.approx.f32", "rough_reciprocal": "rcp.approx.f32",
+    "rough_exp2": "ex2.approx.f32", "flushed_exp2": "ex2.approx.ftz.f32", "flushed_reciprocal": "rcp.approx.ftz.f32",
+    "rough_reciprocal": "rcp.approx.f32",  # only in descriptors that the first release pickled
 }  # fmt: skip
 _FOR_FLOATS = {"rn": ".rn", "rn_or_lo": ".rn", "unordered": "u", "fma": "fma.rn"}
 _FOR_INTEGERS = {"rn": "", "rn_or_lo": ".lo", "unordered": "", "fma": "mad.lo"}
@@ -145,7 +146,7 @@ class _Entry:
             getattr(self, f"_{step.op}", self._plain)(step)
 
     def _plain(self, step: Step) -> None:
-        dtype, in_register = step.operands[0].dtype, step.op.startswith(("view", "pack", "rough"))
+        dtype, in_register = step.operands[0].dtype, step.op.startswith(("view", "pack", "rough", "flushed"))
         operands = [self.of(operand, in_register) for operand in step.operands]
         results = [self.of(result) for result in step.results]
         self.write(_mnemonic(step.op, dtype), *results, *operands, note=_floats_in(step.operands))

@@ -232,9 +232,8 @@ def _log_in_base(base: float) -> Rule:
 
 
 def _silu(input: Value) -> Outcome:
-    divisor = 1 + functions.exp(-input)
-    gate = functions.reciprocal(divisor)
-    return functions.quotient(input, divisor), lambda g: (g * gate * input.fma(1 - gate, 1),)
+    gate = functions.sigmoid(input)
+    return input * gate, lambda g: (g * gate * input.fma(1 - gate, 1),)
 
 
 def _gelu(input: Value, approximate: str = "none") -> Outcome:
