@@ -257,7 +257,8 @@ class AnomalyDetector:
     def load(cls, path: str | os.PathLike, device: Device = None) -> Self:
         """Resumes a saved detector on any device, with the bits that it would have given."""
         device = _choose_device(device)
-        model, state, settings = checkpoint.read(path, _KIND, device)
+        with torch.inference_mode(False):  # the state is written in place, also outside that mode
+            model, state, settings = checkpoint.read(path, _KIND, device)
         self = cls.__new__(cls)
         try:
             self.preset = _stored_preset(settings, model)
