@@ -12,6 +12,8 @@ from hybrid.core.plans import Plan
 from hybrid.runtime import private
 from hybrid.runtime.tensors import tensors_in
 
+_NEVER_TENSORS = frozenset((int, float, bool, str, type(None)))
+
 
 class Unsaved(NamedTuple):
     """What `backward` gets for a tensor that the op does not save."""
@@ -49,48 +51,53 @@ def write_back(op: Declaration, args: Sequence[Any], results: Sequence[torch.Ten
 
 
 def save(ctx: Any, op: Declaration, args: Sequence[Any], out: Any) -> None:
-    written, saves = op.mutates, op.saves(*args) if callable(op.saves) else op.saves
+    saves = op.saves(*args) if callable(op.saves) else op.saves
     tensors: list[Any] = []
     listed: list[torch.Tensor] = []  # saved only for autograd's check of their versions
-    ctx.positions, ctx.args = [], list(args)
+    positions, kept = [], list(args)
     for position, value in enumerate(args):
-        if isinstance(value, torch.Tensor):
-            ctx.args[position] = Unsaved(value.shape, value.dtype)
+        if type(value) in _NEVER_TENSORS:  # since asking torch whether it is one takes long
+            continue
+        if type(value) in (list, tuple):
+            kept[position] = value[:]  # the caller may go on to change a list
+            if op.parameters[position] in saves:
+                listed += tensors_in(value)
+        elif isinstance(value, torch.Tensor):
             if op.parameters[position] in saves:
                 # write_back is about to overwrite the original.
-                tensors.append(value.clone() if position in written else value)
-                ctx.positions.append(position)
-        elif type(value) in (list, tuple) and op.parameters[position] in saves:
-            ctx.args[position] = value[:]  # the caller may go on to change a list
-            listed += tensors_in(value)
-        elif type(value) is list:
-            ctx.args[position] = value[:]
-    ctx.op, ctx.several = op, isinstance(out, tuple)
-    if ctx.several:
+                tensors.append(value.clone() if position in op.mutates else value)
+                positions.append(position)
+                kept[position] = None
+            else:
+                kept[position] = Unsaved(value.shape, value.dtype)
+    if several := isinstance(out, tuple):
         tensors += [each if "result" in saves or f"result[{at}]" in saves else None for at, each in enumerate(out)]
     else:
         tensors.append(out if "result" in saves else None)
+    ctx.call = op, kept, positions, several
     ctx.save_for_backward(*tensors, *listed)
 
 
 def backward(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[bool], choice: str) -> list[Any]:
     """One gradient, or None, for each argument."""
-    op, args, saved = ctx.op, list(ctx.args), ctx.saved_tensors
+    (op, kept, positions, several), saved = ctx.call, ctx.saved_tensors
+    args = kept[:]
     if recording.open_records and not private.under_dispatch_mode():  # torch.compile traces this, and runs nothing
         recording.note_backward(op.name)
-    for position, tensor in zip(ctx.positions, saved, strict=False):
+    for position, tensor in zip(positions, saved, strict=False):
         args[position] = tensor
     # A hand-written backward may launch kernels that autograd cannot see, so second derivatives use the reference.
     if op.backward is None or (torch.is_grad_enabled() and not any(type(value) is Unsaved for value in args)):
         return differentiate_reference(op, args, grads, needed)
-    out = saved[len(ctx.positions) :][: len(grads)]
-    grad, out = (tuple(grads), out) if ctx.several else (grads[0], out[0])
+    first = len(positions)
+    grad, out = (tuple(grads), saved[first : first + len(grads)]) if several else (grads[0], saved[first])
     extra = {"needed": needed} if op.backward_takes_needed else {}
     results = choices.call_under(choice, op.backward_by_position, grad, out, *args, **extra)
-    results = list(results) if isinstance(results, tuple | list) else [results]
-    if len(results) > len(args) or any(needed[len(results) :]):
-        raise RuntimeError(f"the backward of {op.name} gave {len(results)} gradients for {len(args)} arguments")
-    results += [None] * (len(args) - len(results))
+    results = results if isinstance(results, (tuple, list)) else [results]
+    if missing := len(args) - len(results):
+        if missing < 0 or any(needed[len(results) :]):
+            raise RuntimeError(f"the backward of {op.name} gave {len(results)} gradients for {len(args)} arguments")
+        results = [*results, *[None] * missing]
     return [result if wanted else None for result, wanted in zip(results, needed, strict=True)]
 
 
