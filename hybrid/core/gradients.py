@@ -74,14 +74,13 @@ def save(ctx: Any, op: Declaration, args: Sequence[Any], out: Any) -> None:
         tensors += [each if "result" in saves or f"result[{at}]" in saves else None for at, each in enumerate(out)]
     else:
         tensors.append(out if "result" in saves else None)
-    ctx.call = op, kept, positions, several
+    ctx.op, ctx.args, ctx.positions, ctx.several = op, kept, positions, several
     ctx.save_for_backward(*tensors, *listed)
 
 
 def backward(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[bool], choice: str) -> list[Any]:
     """One gradient, or None, for each argument."""
-    (op, kept, positions, several), saved = ctx.call, ctx.saved_tensors
-    args = kept[:]
+    op, args, positions, saved = ctx.op, ctx.args[:], ctx.positions, ctx.saved_tensors
     if recording.open_records and not private.under_dispatch_mode():  # torch.compile traces this, and runs nothing
         recording.note_backward(op.name)
     for position, tensor in zip(positions, saved, strict=False):
@@ -90,7 +89,7 @@ def backward(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[bool], ch
     if op.backward is None or (torch.is_grad_enabled() and not any(type(value) is Unsaved for value in args)):
         return differentiate_reference(op, args, grads, needed)
     first = len(positions)
-    grad, out = (tuple(grads), saved[first : first + len(grads)]) if several else (grads[0], saved[first])
+    grad, out = (tuple(grads), saved[first : first + len(grads)]) if ctx.several else (grads[0], saved[first])
     extra = {"needed": needed} if op.backward_takes_needed else {}
     results = choices.call_under(choice, op.backward_by_position, grad, out, *args, **extra)
     results = results if isinstance(results, (tuple, list)) else [results]

@@ -13,6 +13,7 @@ from hybrid.core.op import Op
 from hybrid.emit.values import EmitError
 
 _TABLES = ("_parameters", "_buffers")
+_CHILDREN = "_modules"
 
 
 class State:
@@ -45,7 +46,7 @@ class State:
         for each in copies.values():
             for table in _TABLES:
                 vars(each)[table] = {name: replacements.get(id(x), x) for name, x in vars(each)[table].items()}
-            each._modules = {name: copies.get(id(child)) for name, child in each._modules.items()}
+            vars(each)[_CHILDREN] = {name: copies.get(id(child)) for name, child in vars(each)[_CHILDREN].items()}
         before = [_attributes(each) for each in copies.values()]
         result = copies[id(self.module)](*args, **kwargs)
         if before != [_attributes(each) for each in copies.values()]:
@@ -54,11 +55,8 @@ class State:
 
 
 def _attributes(module: nn.Module) -> dict[str, int]:
-    return {
-        name: id(value)
-        for table in (vars(module), module._parameters, module._buffers)
-        for name, value in table.items()
-    }
+    tables = vars(module), *(vars(module)[table] for table in _TABLES)
+    return {name: id(value) for table in tables for name, value in table.items()}
 
 
 def with_state(state: State, signature: inspect.Signature) -> Callable[..., Any]:

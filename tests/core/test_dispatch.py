@@ -37,8 +37,8 @@ def test_a_forced_backend_says_why_it_cannot_serve(double, device):
 
 
 def test_unknown_names_are_refused(monkeypatch):
-    with pytest.raises(ValueError, match="cuda"):
-        hybrid.use("cuda")
+    with pytest.raises(ValueError, match="opencl"):
+        hybrid.use("opencl")
     with pytest.raises(ValueError, match="softmx"):
         hybrid.use(softmx="torch")
     monkeypatch.setenv("HYBRID_BACKEND", "trition")
