@@ -93,6 +93,7 @@ def prepare(
     *,
     warps: int = 4,
     max_registers: int | None = None,
+    cluster: int = 1,
     **fixed: Any,
 ) -> Launch:
     """A launch that takes the kernel's leading arguments, like `examples`. The others are `fixed`.
@@ -113,14 +114,22 @@ def prepare(
     built, ours = _compiled_for(device, kernel, tuple(classes), warps, max_registers)
     if (needed := built.metadata.shared) > (most := gpu.info(device).max_shared):
         raise CannotLaunch(f"{kernel.__name__} needs {needed:,} bytes of shared memory, and this GPU has {most:,}")
-    if callable(programs):
-        at_once = ours.occupancy(32 * warps, built.metadata.shared, device).blocks if ours else 0
-        programs = programs(at_once)
+    if callable(programs) or cluster > 1:
+        at_once = _at_once(ours, device, 32 * warps, needed, cluster)
+        programs = programs(at_once) if callable(programs) else programs
     if ours is None:
         rest = [fixed[parameter.name] for parameter in kernel.params[len(examples) :]]
         return _filling_in(examples, functools.partial(_launch_by_triton, built, device, programs, rest))
     kinds, trailing = "".join(map(_kind, examples)), values + [0] * _SCRATCH_POINTERS
-    return ours.prepare(device.index, programs, 32 * warps, built.metadata.shared, kinds, trailing)
+    return ours.prepare(device.index, programs, 32 * warps, built.metadata.shared, kinds, trailing, cluster)
+
+
+def _at_once(kernel: ptx.Kernel | None, device: torch.device, threads: int, shared: int, cluster: int) -> int:
+    if cluster == 1:
+        return kernel.occupancy(threads, shared, device).blocks if kernel else 0
+    if kernel is None or not (clusters := kernel.resident_clusters(device.index, threads, shared, cluster)):
+        raise CannotLaunch(f"this GPU cannot run a cluster of {cluster} such programs")
+    return clusters * cluster
 
 
 def with_most_stages(stages: int, attempt: Callable[[int], Launch]) -> Launch:

@@ -1,5 +1,6 @@
 """Types and device functions that every kernel shares. All that differs in Triton's interpreter is here."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from hybrid.runtime.strides import Strides, fits_32_bits
 
 INTERPRETING = tl.constexpr(interpreting())
 INF = tl.constexpr(float("inf"))
+LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 class Steps(NamedTuple):
@@ -93,6 +95,17 @@ def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
         result = libdevice.exp(x)
     else:
         result = tl.exp(x)
+    return result
+
+
+@triton.jit
+def flushed_exp(x: tl.tensor, PRECISE: tl.constexpr, DOUBLINGS: tl.constexpr = 0) -> tl.tensor:
+    """exp(x) * 2^DOUBLINGS, where a subnormal result may be 0. That saves the fast form three instructions of five."""
+    if PRECISE or INTERPRETING or x.dtype == tl.float64:
+        result = exp(x, PRECISE) * 2.0**DOUBLINGS
+    else:
+        power = x * LOG2_E + DOUBLINGS if DOUBLINGS else x * LOG2_E
+        result = tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=f,f", [power], tl.float32, True, 1)
     return result
 
 

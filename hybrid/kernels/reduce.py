@@ -25,15 +25,17 @@ from hybrid.runtime.strides import (
     walk,
 )
 
-# (warps, 16-byte loads that a thread has in flight, programs to split the rows into). The last is enough for a short
-# final wave; it does not depend on the GPU, so neither does the order of the sums.
-# By whether the kept dimension is the fast one, and whether there is much arithmetic for each element.
-TILINGS = {
-    (False, False): (8, 4, 2048),
-    (False, True): (4, 8, 2048),
-    (True, False): (4, 8, 2048),
-    (True, True): (2, 8, 4096),
-}
+
+class Effort(NamedTuple):
+    warps: int
+    loads: int  # of 16 bytes, that a thread has in flight
+    programs: int  # to split the rows into. It does not depend on the GPU, so neither does the order of the sums.
+    registers: int | None = None  # left alone, ptxas may save some by putting off loads
+
+
+ALONG_ROWS = {"var": Effort(4, 8, 4096), "logsumexp": Effort(4, 8, 4096), "other": Effort(8, 4, 2048)}
+# Where the kept dimension is the fast one.
+ACROSS_ROWS = {"var": Effort(2, 8, 1024), "logsumexp": Effort(2, 8, 4096), "other": Effort(4, 4, 1024, 64)}
 FEWEST_TILES = 4  # a program; below that a second launch costs more than it gains
 
 _RESULT_OF_NOTHING = {"sum": 0.0, "mean": math.nan, "var": math.nan, "logsumexp": -math.inf}
@@ -188,12 +190,14 @@ class Tiling(NamedTuple):
     warps: int
     splits: int
     span: int
+    registers: int | None
 
 
 def _tiling(kind: str, kept: Walk, reduced: Walk, itemsize: int) -> Tiling:
     """A thread takes one vector of each part, and keeps a state for each of its elements."""
     across = 0 < kept.strides[0][0] < (reduced.strides[0][0] or math.inf)
-    warps, loads, programs = TILINGS[across, kind in ("var", "logsumexp")]
+    efforts = ACROSS_ROWS if across else ALONG_ROWS
+    warps, loads, programs, registers = efforts.get(kind, efforts["other"])
     vector = 16 // itemsize
     lanes, length = 32 * warps * vector, ceil_power_of_2(reduced.length)
     rows = min(ceil_power_of_2(kept.sizes[0]), 32 * vector) if across else 1
@@ -204,7 +208,7 @@ def _tiling(kind: str, kept: Walk, reduced: Walk, itemsize: int) -> Tiling:
     splits = max(1, min(programs // ceil_div(kept.length, rows), tiles // FEWEST_TILES))
     span = ceil_div(tiles, splits) * columns * parts
     warps = max(1, min(warps, rows * columns // (32 * vector)))
-    return Tiling(rows, columns, parts, warps, ceil_div(reduced.length, span), span)
+    return Tiling(rows, columns, parts, warps, ceil_div(reduced.length, span), span, registers)
 
 
 def plan_launches(
@@ -238,6 +242,7 @@ def plan_launches(
         ceil_div(kept.length, tiling.rows) * tiling.splits,
         [x.example, *([*outputs, None, None] if tiling.splits == 1 else [None, None, *scratch]), divisor],
         warps=tiling.warps,
+        max_registers=tiling.registers,
         length=reduced.length,
         reduced=Reduced(reduced.divisors, *reduced.strides),
         span=tiling.span,

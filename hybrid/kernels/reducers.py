@@ -14,7 +14,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from hybrid.kernels.numeric import INF, add_up, divide, exp, largest, maximum
+from hybrid.kernels.numeric import INF, add_up, divide, exp, flushed_exp, largest, maximum
 
 
 class State(NamedTuple):
@@ -62,7 +62,7 @@ def absorb(state: State, parts: tl.tuple, KIND: tl.constexpr, PRECISE: tl.conste
             a = maximum(a, xs[part])
         if KIND == "logsumexp":
             shift = _finite(a)
-            b = b * exp(before - shift, PRECISE) + add_up([exp(x - shift, PRECISE) for x in xs])
+            b = b * flushed_exp(before - shift, PRECISE) + add_up([flushed_exp(x - shift, PRECISE) for x in xs])
     return State(a, b, c)
 
 

@@ -1,9 +1,9 @@
 """The shape of kernels that need a whole row before they can write any of it, such as softmax.
 
-A row is read once and stays in registers. One that is too wide for that is cut into chunks, and two programs visit
-each: the first posts its statistics on a board in global memory, and the second, launched a little later, reads the
-row's statistics and finds the chunk still in the L2 cache. (Holding a chunk in registers while waiting for its
-neighbours reaches only half the memory's rate.)
+A row is read once and stays in registers. One that is too wide for that is cut into chunks, which the programs of a
+cluster hold: see clusters.py. Where there is none, two programs visit each chunk. The first posts its statistics on a
+board in global memory, and the second, launched a little later, reads the row's statistics and finds the chunk still in
+the L2 cache. (Holding a chunk while waiting at the board reaches only half the memory's rate.)
 
 A tile is a tuple of equal parts, so that it fits any width closely. Rows of odd width start at odd addresses, where
 accesses would be scalar. If all operands have one pitch, the parts cover the aligned middle of each row, and one more
@@ -22,7 +22,7 @@ from torch import Tensor
 
 from hybrid.kernels import gpu
 from hybrid.kernels.launch import Constants, Example, Launch, prepare
-from hybrid.kernels.numeric import Steps, add_up, convert, index_type, offsets
+from hybrid.kernels.numeric import INTERPRETING, Steps, add_up, convert, index_type, offsets
 from hybrid.runtime.strides import Operand, ceil_div, ceil_power_of_2, fastest_first, walk
 
 LAST_USE = tl.constexpr("evict_first")  # at a second visit, to leave the cache to the chunks still waiting
@@ -72,6 +72,7 @@ def place(tile_row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.constexp
         column, exists = head + first + lane, real & (first + lane < middle)
         parts += (Part(row, column, exists, head + first, start + first, lane, head, first),)
     if TILE.edges:  # the vector before the middle, and the one after it
+        lane = tl.arange(0, TILE.edge_lanes)[None, :]
         first = tl.where(lane < VECTOR, 0, middle) - VECTOR
         column = head + first + lane
         exists = real & (chunk == 0) & (lane < 2 * VECTOR) & (column >= 0) & (column < width)
@@ -114,7 +115,31 @@ def store(base: tl.tensor, strides: Steps, shape: Shape, tile: tl.tuple, values:
 
 @triton.jit
 def row_sum(values: tl.tuple) -> tl.tensor:
-    return tl.sum(add_up(values), 1, keep_dims=True)
+    last: tl.constexpr = len(values) - 1
+    if values[last].shape[1] == values[0].shape[1]:
+        total = tl.sum(add_up(values), 1, keep_dims=True)
+    else:  # narrow edges, of one row
+        total = tl.sum(add_up(values[:last]), 1, keep_dims=True) + tl.sum(values[last])
+    return total
+
+
+@triton.jit
+def _add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tensor) -> tl.tuple:
+    return a + other_a, b + other_b
+
+
+@triton.jit
+def two_row_sums(these: tl.tuple, those: tl.tuple) -> tl.tuple:
+    """Behind one set of barriers."""
+    last: tl.constexpr = len(these) - 1
+    if INTERPRETING:  # it runs other reductions than its own an element at a time
+        a, b = row_sum(these), row_sum(those)
+    elif these[last].shape[1] == these[0].shape[1]:
+        a, b = tl.reduce((add_up(these), add_up(those)), 1, _add_pairs, keep_dims=True)
+    else:
+        a, b = tl.reduce((add_up(these[:last]), add_up(those[:last])), 1, _add_pairs, keep_dims=True)
+        a, b = a + tl.sum(these[last]), b + tl.sum(those[last])
+    return a, b
 
 
 @triton.jit
@@ -191,6 +216,8 @@ class Budget(NamedTuple):
     chunk: int
     chunk_parts: int
     fewest_warps: int = 2  # narrow rows share a program
+    narrow_edges: bool = False  # in a tile of one row, the edges' part has 16 lanes. Only the sums take that.
+    clustered: bool = False  # the chunks of a row run as one cluster
 
 
 class Cover(NamedTuple):
@@ -240,13 +267,23 @@ def cover(shape: Sequence[int], dim: int, operands: Mapping[str, Operand | None]
     warps, parts = min(32, max(1, height * columns // (32 * vector))), ceil_div(lanes, chunks * columns)
     # More than a warp's worth of words on the board are spread over all threads, which then branch together.
     watched = 32 if chunks <= 32 else max(ceil_power_of_2(chunks), 32 * warps)
+    watched = ceil_power_of_2(chunks) if budget.clustered else watched
+    edge_lanes = 2 * VECTOR.value if budget.narrow_edges and height == 1 else columns
     fixed = {
         "strides": _with_fields(tuple(operands))(*([None] * len(steps) if edges else steps)),
         "shape": Shape(rows.length, width, rows.divisors, pitch if edges else 0),
         "chunks": chunks,
         "COMPUTE": tl.float64 if double else tl.float32,
         "INDEX": index_type(shape, strides),
-        "TILE": Constants(rows=height, columns=columns, parts=parts, edges=edges, chunks=watched),
+        "TILE": Constants(
+            rows=height,
+            columns=columns,
+            parts=parts,
+            edges=edges,
+            edge_lanes=edge_lanes,
+            chunks=watched,
+            clustered=budget.clustered,
+        ),
     }
     chunk_bytes = columns * parts * sum(o.dtype.itemsize for o in present if isinstance(o.example, Tensor))
     return Cover(ceil_div(rows.length, height), chunks, warps, fixed, across, chunk_bytes)

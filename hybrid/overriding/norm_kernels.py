@@ -35,7 +35,7 @@ def norm_with_statistics(
     row = tile[0].row[:, None]
     xs = load(x, strides.x, shape, tile, 0, COMPUTE, "")
     if means is not None:
-        xs, mean = centre(xs, tile, shape.width, x)
+        xs, mean = centre(xs, row_sum(xs), tile, shape.width, x)
         tl.store(means + row, mean, row < shape.rows)
     scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
     tl.store(scales + row, scale, row < shape.rows)

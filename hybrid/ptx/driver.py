@@ -176,6 +176,17 @@ class Driver:
         """Raises the function's limit of dynamic shared memory."""
         self._set_attribute(device, function, "MAX_DYNAMIC_SHARED_SIZE_BYTES", size)
 
+    def resident_clusters(self, device: int, function: int, threads: int, shared: int, blocks: int) -> int:
+        """On the whole device. It is 0 if one of that many blocks does not fit."""
+        attributes, count = _launch_attributes(self._cu, (blocks, 1, 1), False)
+        buffer = ctypes.create_string_buffer(LAUNCH_CONFIG_BYTES)
+        LAUNCH_HEAD.pack_into(buffer, 0, blocks, 1, 1, threads, 1, 1, shared, 0)
+        struct.pack_into("<QI", buffer, LAUNCH_HEAD.size, ctypes.addressof(attributes), count)
+        config = self._cu.CUlaunchConfig(_ptr=ctypes.addressof(buffer))
+        with self._on(device) as cu:
+            status, clusters = cu.cuOccupancyMaxActiveClusters(function, config)
+        return 0 if status else int(clusters)
+
     def allow_large_clusters(self, device: int, function: int) -> None:
         """Permits clusters of more than 8 blocks."""
         self._set_attribute(device, function, "NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)

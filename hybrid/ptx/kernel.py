@@ -72,8 +72,14 @@ class Kernel:
         index = device_index(self._entry.driver, device)
         return self._entry.occupancy(index, dim3("block", block, MAX_BLOCK, 1), shared)
 
+    def resident_clusters(self, device: int, threads: int, shared: int, blocks: int) -> int:
+        """How many clusters of that many blocks run at once."""
+        entry = self._entry
+        entry.frame(device, LaunchShape((threads, 1, 1), shared, (blocks, 1, 1)))
+        return entry.driver.resident_clusters(device, entry.on(device)[0], threads, shared, blocks)
+
     def prepare(
-        self, device: int, grid: Dims, block: Dims, shared: int, kinds: str, trailing: Sequence[Any]
+        self, device: int, grid: Dims, block: Dims, shared: int, kinds: str, trailing: Sequence[Any], cluster: int = 1
     ) -> Callable[..., None]:
         """A launch that is checked once, here, for callers that vouch for its arguments.
 
@@ -81,7 +87,7 @@ class Kernel:
         leading parameters, and `trailing` the rest.
         """
         entry, split = self._entry, len(self.parameters) - len(trailing)
-        shape = LaunchShape(dim3("block", block, MAX_BLOCK, 1), shared)
+        shape = LaunchShape(dim3("block", block, MAX_BLOCK, 1), shared, (cluster, 1, 1) if cluster > 1 else None)
         head = (*dim3("grid", grid, MAX_GRID, 1), *shape.block, shared)
         fixed = struct.pack(f"<{slots_format(self.parameters[split:])}7I4x", *trailing, *head)
         pack = struct.Struct(f"<{slots_format(self.parameters[:split])}{len(fixed)}sQ").pack_into

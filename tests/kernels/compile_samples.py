@@ -31,6 +31,7 @@ def compile_instead_of_running(arch, report):
 
     launch._compiled_for = compiled_for
     launch._launch_by_triton = lambda *args: None
+    launch._at_once = lambda *args: 0
     dispatch._device_obstacle = lambda *args: None
     gpu.info = lambda device: CARDS[arch]
 

@@ -3,7 +3,8 @@
 Programs are persistent: each keeps one chunk of the columns and walks down the rows, with the gradients of the weight
 and the bias in registers. A second kernel adds up the programs' shares in a fixed order.
 
-A row that is too wide for one program is read twice: once for its chunks' moments, and once they are merged.
+A row that is too wide for one program goes to a cluster. Without one it is read twice: once for its chunks' moments,
+and once they are merged.
 """
 
 from collections.abc import Callable
@@ -14,9 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid.kernels import gpu, numeric, rows
+from hybrid.kernels import clusters, gpu, numeric, rows
+from hybrid.kernels.clusters import Chunk, await_mailboxes, exchange, open_mailbox
 from hybrid.kernels.launch import Launch, prepare, with_most_stages
-from hybrid.kernels.rows import Budget, Shape, load, place, products, row_sum, store, sums
+from hybrid.kernels.rows import Budget, Shape, load, place, products, store, sums, two_row_sums
 from hybrid.ops.norms.forward_kernels import (
     as_rows,
     centre,
@@ -31,11 +33,12 @@ from hybrid.ops.norms.forward_kernels import (
 )
 from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div
 
-BACKWARD = Budget(parts=4, widest=8192, chunk=2048, chunk_parts=2, fewest_warps=4)
+BACKWARD = Budget(parts=4, widest=8192, chunk=2048, chunk_parts=2, fewest_warps=4, narrow_edges=True)
 # For aligned rows of these widths, fewer parts give each program one row, and twice as many warps fit.
 ONE_ROW_WIDTHS = range(1025, 4096)
 # rms_norm's rows fit up to here, if the weights are read anew for each use rather than kept.
 LEAN_WIDTHS = range(8193, 16385)
+CLUSTER_CHUNKS = (Chunk(8193, 2048, 4), Chunk(16385, 4096, 4), Chunk(65537, 8192, 4))
 STAGES = 3  # rows on their way into shared memory
 _SHARE_ROWS, _SHARE_COLUMNS = 256, 16  # a tile of `add_up_shares`, the same for any number of rows
 
@@ -71,11 +74,24 @@ def _moments(
 ) -> tl.tuple:
     """x's deviations, and the Moments."""
     if CENTRED:
-        xs, mean = centre(xs, tile, count, x)
-        moments = Moments(row_sum(products(xs, xs)), row_sum(products(xs, weighted)), mean, row_sum(weighted))
+        x_total, total = two_row_sums(xs, weighted)
+        xs, mean = centre(xs, x_total, tile, count, x)
     else:
-        moments = Moments(row_sum(products(xs, xs)), row_sum(products(xs, weighted)), 0.0, 0.0)
-    return xs, moments
+        mean, total = 0.0, 0.0
+    squares, dot = two_row_sums(products(xs, xs), products(xs, weighted))
+    return xs, Moments(squares, dot, mean, total)
+
+
+@triton.jit
+def _merged(by_chunk: Moments, row: tl.tensor, shape: Shape, CENTRED: tl.constexpr, TILE: tl.constexpr) -> Moments:
+    squares, dots, means, totals = by_chunk
+    if CENTRED:
+        counts = chunk_lengths(row, tl.arange(0, TILE.chunks), shape, TILE)
+        mean, total = merge_moments(means, squares, counts, shape.width)
+        merged = Moments(total, tl.sum(dots + (means - mean) * totals, 0), mean, tl.sum(totals, 0))
+    else:
+        merged = Moments(tl.sum(squares, 0), tl.sum(dots, 0), 0.0, 0.0)
+    return merged
 
 
 @triton.jit
@@ -143,7 +159,7 @@ def _settle(
     group, chunk = program // chunks, program % chunks
     home = place(group, chunk, shape, TILE)
     if weight is None:
-        weights = [tl.full((TILE.rows, TILE.columns), 1, COMPUTE) for part in home]
+        weights = [tl.full(part.exists.shape, 1, COMPUTE) for part in home]
     else:
         weights = plus(per_column(weight, home, shape, COMPUTE, TILE), OFFSET)
     return group, tl.num_programs(0) // chunks, chunk, home, weights
@@ -189,15 +205,8 @@ def row_factors(
     TILE: tl.constexpr,
 ) -> None:
     row, chunk = tl.program_id(0).to(tl.int64), tl.arange(0, TILE.chunks)
-    at, real = moments + row * 4 * chunks + chunk, chunk < chunks
-    squares, dots = tl.load(at, real, 0), tl.load(at + chunks, real, 0)
-    if CENTRED:
-        means, totals = tl.load(at + 2 * chunks, real, 0), tl.load(at + 3 * chunks, real, 0)
-        mean, total = merge_moments(means, squares, chunk_lengths(row, chunk, shape, TILE), shape.width)
-        merged = Moments(total, tl.sum(dots + (means - mean) * totals, 0), mean, tl.sum(totals, 0))
-    else:
-        merged = Moments(tl.sum(squares, 0), tl.sum(dots, 0), 0.0, 0.0)
-    factors = _factors(merged, shape.width, eps)
+    by_chunk = [tl.load(moments + (row * 4 + which) * chunks + chunk, chunk < chunks, 0) for which in (0, 1, 2, 3)]
+    factors = _factors(_merged(Moments(*by_chunk), row, shape, CENTRED, TILE), shape.width, eps)
     for which in tl.static_range(2 + 2 * CENTRED):
         tl.store(out + row * 4 + which, factors[which])
 
@@ -224,10 +233,13 @@ def norm_backward(
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`known` has the factors of rows that are in several chunks."""
+    """`known` has the factors of rows that are in several chunks, but in no cluster."""
     group, groups, chunk, home, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
-    zeros = [tl.zeros((TILE.rows, TILE.columns), COMPUTE) for part in home]
-    shares, width = Shares(zeros, zeros), shape.width
+    zeros = [tl.zeros(part.exists.shape, COMPUTE) for part in home]
+    shares, width, turn = Shares(zeros, zeros), shape.width, 0
+    if TILE.clustered:
+        mailbox = open_mailbox()
+        await_mailboxes()
     for step in tl.range(group, (shape.rows + TILE.rows - 1) // TILE.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
         tile = place(row, chunk, shape, TILE)
@@ -240,7 +252,14 @@ def norm_backward(
                 early = plus(_reread(weight, tile, width, COMPUTE, "evict_last"), OFFSET)
             else:
                 early = weights
-            xs, moments = _moments(xs, products(grads, early), tile, width, x, CENTRED)
+            count = chunk_lengths(row, chunk, shape, TILE) if TILE.clustered else width
+            xs, moments = _moments(xs, products(grads, early), tile, count, x, CENTRED)
+            if TILE.clustered:
+                own_mean, turn = moments.mean, turn + 1
+                by_chunk = exchange(mailbox, turn - 1, moments, chunks, TILE.chunks)
+                moments = _merged(Moments(*by_chunk), row, shape, CENTRED, TILE)
+                if CENTRED:
+                    xs = [value + (own_mean - moments.mean) for value in xs]
             factors = _factors(moments, width, eps)
         else:
             factors = Factors(*[tl.load(known + row * 4 + which) for which in (0, 1, 2, 3)])
@@ -322,14 +341,16 @@ def _plan_sweep(
 
     lean = cover.chunks == 1 and shape.width in LEAN_WIDTHS and weight is not None
     stages = 1 if lean else _stages(device, cover.chunk_bytes * height)
+    cluster = cover.chunks if cover.tile.clustered.value else 1
     options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, "OFFSET": offset, **cover.fixed}
 
     def pipelined(kernel: Any, examples: list[Any], **own: Any) -> Launch:
         return with_most_stages(
-            stages, lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, **options, **own)
+            stages,
+            lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, cluster=cluster, **options, **own),
         )
 
-    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > 1 else None
+    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > cluster else None
     sweep = pipelined(norm_backward, [x.dtype, *share_types, x, grad, extra, weight, wide, eps], LEAN=lean)
     count = min(shape.rows, groups * height) if edges else groups
     if wide is None:
@@ -366,10 +387,15 @@ def plan_backward(
     def plan(x: Tensor, grad: Tensor, extra: Tensor | None, weight: Tensor | None) -> Callable[..., Any]:
         inputs = {"x": x, "grad": grad, "extra": extra}
         operands = {name: None if each is None else as_rows(each, dims) for name, each in inputs.items()}
-        budget = _budget(shape[-1], centred)
-        cover = rows.cover(shape, len(shape) - 1, {**operands, "out": Operand.new(x.dtype, shape)}, budget)
-        share_types = [each and wide for each in wanted]
-        sweep, count = _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred, offset)
+        operands["out"], share_types = Operand.new(x.dtype, shape), [each and wide for each in wanted]
+
+        def plan_sweep(cover: rows.Cover) -> tuple[Launch, int]:
+            return _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred, offset)
+
+        cover = rows.cover(shape, len(shape) - 1, operands, _budget(shape[-1], centred))
+        # With edges, the groups come in eights, and so many clusters rarely fill a GPU.
+        chunks = CLUSTER_CHUNKS if cover.chunks > 1 and not cover.tile.edges.value else ()
+        sweep, count = clusters.plan(device, shape, len(shape) - 1, operands, chunks, plan_sweep) or plan_sweep(cover)
         new_weight_shares, new_bias_shares = (
             allocator(device, [count, shape[-1]], wide) if each else type(None) for each in wanted
         )

@@ -30,7 +30,7 @@ from hybrid.kernels.rows import (
 from hybrid.runtime.strides import Operand, allocator, ceil_div, walk
 
 FORWARD = Budget(parts=4, widest=32768, chunk=4096, chunk_parts=4)
-WIDE = FORWARD._replace(parts=8)  # beyond 4,096: fewer warps at each barrier
+WIDE = FORWARD._replace(parts=8, chunk_parts=8, narrow_edges=True)  # beyond 4,096: fewer warps at each barrier
 _SHIFT_BLOCK = 1024
 
 
@@ -99,9 +99,8 @@ def chunk_lengths(row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.const
 
 
 @triton.jit
-def centre(xs: tl.tuple, tile: tl.tuple, count: tl.tensor, x: tl.tensor) -> tl.tuple:
+def centre(xs: tl.tuple, total: tl.tensor, tile: tl.tuple, count: tl.tensor, x: tl.tensor) -> tl.tuple:
     """The deviations, and the mean. `x` points to the input, whose precision says how much care they need."""
-    total = row_sum(xs)
     mean = divide(total, tl.full(total.shape, 1, total.dtype) * tl.maximum(count, 1))
     xs = less(xs, mean, tile)
     if x.dtype.element_ty.primitive_bitwidth > 16:  # a large mean's rounding would show
@@ -195,7 +194,7 @@ def norm_forward(
         if total is not None:
             store(total, strides.out, shape, tile, xs, "")
         if CENTRED:
-            xs = centre(xs, tile, shape.width, x)[0]
+            xs = centre(xs, row_sum(xs), tile, shape.width, x)[0]
         scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
         store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, OFFSET, TILE), "")
     else:
@@ -204,7 +203,7 @@ def norm_forward(
         if first:
             ahead = _summed(x, residual, total, strides, shape, tile, COMPUTE, "")
             if CENTRED:
-                ahead, own_mean = centre(ahead, tile, chunk_lengths(row, chunk, shape, TILE), x)
+                ahead, own_mean = centre(ahead, row_sum(ahead), tile, chunk_lengths(row, chunk, shape, TILE), x)
                 post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)), own_mean))
             else:
                 post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)),))

@@ -1,5 +1,6 @@
 """softmax and log_softmax, and their gradients. Each operand crosses the memory bus once."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from hybrid.kernels import pointwise, reduce, rows
-from hybrid.kernels.numeric import INF, compute_type, divide, exp
+from hybrid.kernels import clusters, pointwise, reduce, rows
+from hybrid.kernels.clusters import Chunk, await_mailboxes, exchange, open_mailbox
+from hybrid.kernels.numeric import INF, compute_type, divide, exp, flushed_exp
 from hybrid.kernels.rows import (
     LAST_USE,
     Budget,
@@ -29,20 +31,35 @@ from hybrid.runtime.strides import Operand, accumulator, allocator, contiguous_s
 
 FORWARD = Budget(parts=4, widest=16384, chunk=8192, chunk_parts=8)
 BACKWARD = Budget(parts=4, widest=16384, chunk=4096, chunk_parts=4)
+CLUSTER_CHUNKS = (Chunk(16385, 8192, 8),)
+HEADROOM = tl.constexpr(10)  # doublings of each power, so that none that bfloat16 can hold is flushed
+
+
+@triton.jit
+def _powers(xs: tl.tuple, peak: tl.tensor, PRECISE: tl.constexpr) -> tl.tuple:
+    return [flushed_exp(x - peak, PRECISE, 0 if PRECISE else HEADROOM) for x in xs]
 
 
 @triton.jit
 def _exponentials(xs: tl.tuple, PRECISE: tl.constexpr) -> tl.tuple:
     peak = row_max(xs)
-    shift = tl.where(peak == -INF, 0, peak)  # a chunk may be all -inf in a row that is not
-    powers = [exp(x - shift, PRECISE) for x in xs]
+    powers = _powers(xs, tl.where(peak == -INF, 0, peak), PRECISE)  # a chunk may be all -inf in a row that is not
     return powers, peak, row_sum(powers)
 
 
 @triton.jit
-def _normalised(xs: tl.tuple, powers: tl.tuple, peak: tl.tensor, total: tl.tensor, LOG: tl.constexpr) -> tl.tuple:
+def _merged(peaks: tl.tensor, totals: tl.tensor, chunks: int) -> tl.tuple:
+    peaks = tl.where(tl.arange(0, peaks.shape[0]) < chunks, peaks, -INF)
+    peak = tl.max(peaks, 0)
+    return peak, tl.sum(totals * exp(peaks - peak, True), 0)
+
+
+@triton.jit
+def _normalised(
+    xs: tl.tuple, powers: tl.tuple, peak: tl.tensor, total: tl.tensor, LOG: tl.constexpr, PRECISE: tl.constexpr
+) -> tl.tuple:
     if LOG:
-        log_total = tl.log(total)
+        log_total = tl.log(total if PRECISE else total * 0.5**HEADROOM)
         results = [x - peak - log_total for x in xs]
     else:
         scale = divide(tl.full(total.shape, 1, total.dtype), total)
@@ -65,28 +82,38 @@ def softmax_forward(
     TILE: tl.constexpr,
 ) -> None:
     PRECISE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth > 16
-    if board is None:
+    if TILE.clustered:
+        mailbox, program = open_mailbox(), tl.program_id(0).to(INDEX)
+        tile = place(program // chunks, program % chunks, shape, TILE)
+        xs = load(source, strides.source, shape, tile, -INF, COMPUTE, "")
+        powers, own_peak, own_total = _exponentials(xs, PRECISE)
+        await_mailboxes()
+        peak, total = _merged(*exchange(mailbox, 0, (own_peak, own_total), chunks, TILE.chunks), chunks)
+        if LOG:
+            results = _normalised(xs, powers, peak, total, LOG, PRECISE)
+        else:
+            scale = divide(exp(own_peak - peak, True), total)
+            results = [power * scale for power in powers]
+        store(out, strides.out, shape, tile, results, "")
+    elif board is None:
         tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
         xs = load(source, strides.source, shape, tile, -INF, COMPUTE, "")
         powers, peak, total = _exponentials(xs, PRECISE)
-        store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG), "")
+        store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG, PRECISE), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
         tile = place(row, chunk, shape, TILE)
         if first:
-            _powers, own_peak, own_total = _exponentials(
+            _unused, own_peak, own_total = _exponentials(
                 load(source, strides.source, shape, tile, -INF, COMPUTE, ""), PRECISE
             )
             post(board, row, chunk, chunks, (own_peak, own_total))
         else:
             words = look(board, row, chunks, 2, TILE)
             xs = load(source, strides.source, shape, tile, -INF, COMPUTE, LAST_USE)
-            peaks, totals = wait(words, board, row, chunks, COMPUTE, TILE)
-            peaks = tl.where(tl.arange(0, TILE.chunks) < chunks, peaks, -INF)
-            peak = tl.max(peaks, 0)
-            total = tl.sum(totals * exp(peaks - peak, True), 0)
-            powers = [exp(x - peak, PRECISE) for x in xs]
-            store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG), LAST_USE)
+            peak, total = _merged(*wait(words, board, row, chunks, COMPUTE, TILE), chunks)
+            powers = _powers(xs, peak, PRECISE)
+            store(out, strides.out, shape, tile, _normalised(xs, powers, peak, total, LOG, PRECISE), LAST_USE)
 
 
 @triton.jit
@@ -123,7 +150,16 @@ def softmax_backward(
     TILE: tl.constexpr,
 ) -> None:
     PRECISE: tl.constexpr = out.dtype.element_ty.primitive_bitwidth > 16
-    if board is None:
+    if TILE.clustered:
+        mailbox, program = open_mailbox(), tl.program_id(0).to(INDEX)
+        tile = place(program // chunks, program % chunks, shape, TILE)
+        ys = load(results, strides.results, shape, tile, 0, COMPUTE, "")
+        gs = load(grads, strides.grads, shape, tile, 0, COMPUTE, "")
+        own_dot = _dot(gs, ys, LOG)
+        await_mailboxes()
+        dot = tl.sum(exchange(mailbox, 0, (own_dot,), chunks, TILE.chunks)[0], 0)
+        store(out, strides.out, shape, tile, _gradients(gs, ys, dot, LOG, PRECISE), "")
+    elif board is None:
         tile = place(tl.program_id(0).to(INDEX), 0, shape, TILE)
         ys = load(results, strides.results, shape, tile, 0, COMPUTE, "")
         gs = load(grads, strides.grads, shape, tile, 0, COMPUTE, "")
@@ -183,11 +219,14 @@ def plan_forward(x: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Callable
     allocate, x = allocator(x.device, x.shape, dtype), _as_rows(x)
     if not x.numel():
         return lambda x, *options: allocate()
-    source, target = Operand.of(x), Operand.new(dtype, x.shape)
-    cover = rows.cover(x.shape, dim, {"source": source, "out": target}, FORWARD)
+    target = Operand.new(dtype, x.shape)
+    operands = {"source": Operand.of(x), "out": target}
+    cover = rows.cover(x.shape, dim, operands, FORWARD)
     if not rows.can_visit(cover):
         return _plan_forward_in_passes(x, dim, target, log)
-    launch = rows.prepare_visits(softmax_forward, x.device, cover, [dtype, x], statistics=2, LOG=log)
+    in_cluster = functools.partial(clusters.prepare_rows, softmax_forward, x.device, [dtype, x], LOG=log)
+    clustered = clusters.plan(x.device, x.shape, dim, operands, CLUSTER_CHUNKS, in_cluster)
+    launch = clustered or rows.prepare_visits(softmax_forward, x.device, cover, [dtype, x], statistics=2, LOG=log)
 
     def run(x: Tensor, *options: Any) -> Tensor:
         out = allocate()
@@ -219,10 +258,13 @@ def plan_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bo
     if not y.numel():
         return lambda grad, y, *options: allocate()
     target = Operand.new(dtype, y.shape)
-    cover = rows.cover(y.shape, dim, {"results": Operand.of(y), "grads": Operand.of(grad), "out": target}, BACKWARD)
+    operands, examples = {"results": Operand.of(y), "grads": Operand.of(grad), "out": target}, (dtype, grad, y)
+    cover = rows.cover(y.shape, dim, operands, BACKWARD)
     if not rows.can_visit(cover):
         return _plan_backward_in_passes(grad, y, dim, target, log)
-    launch = rows.prepare_visits(softmax_backward, y.device, cover, [dtype, grad, y], statistics=1, LOG=log)
+    in_cluster = functools.partial(clusters.prepare_rows, softmax_backward, y.device, examples, LOG=log)
+    clustered = clusters.plan(y.device, y.shape, dim, operands, CLUSTER_CHUNKS, in_cluster)
+    launch = clustered or rows.prepare_visits(softmax_backward, y.device, cover, examples, statistics=1, LOG=log)
 
     def run(grad: Tensor, y: Tensor, *options: Any) -> Tensor:
         out = allocate()
