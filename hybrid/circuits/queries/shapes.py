@@ -10,7 +10,7 @@ LEAST_TEAM_THREADS = 64  # of a block in a team. Small blocks spread a few rows'
 TILE_WORDS = 32  # a warp then shares one node
 SCRATCH_BYTES = 256 << 20  # more only if one row needs it. Less would fit L2, but each tile pays for every barrier.
 WIDE_LEVEL = 4096  # terms times rows for one multiprocessor, from which a team is worth its barriers
-BUSY_LEVEL = 128  # nodes times rows, from which a level keeps a multiprocessor busy
+BUSY_LEVEL = 384  # nodes times rows, from which a level keeps a multiprocessor busy
 
 
 class Job(NamedTuple):
