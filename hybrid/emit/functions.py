@@ -119,7 +119,9 @@ def _power_of_two(k: Value, dtype: torch.dtype) -> Value:
     return (k + _FORMATS[dtype].bias << _FORMATS[dtype].fraction_bits).view(dtype)
 
 
-def _exp_parts(x: Value, lowest: float, low_part: Value | None = None, may_overflow: bool = True) -> tuple[Value, Value]:
+def _exp_parts(
+    x: Value, lowest: float, low_part: Value | None = None, may_overflow: bool = True
+) -> tuple[Value, Value]:
     """k and p, with exp(x + low_part) = 2^k (1 + p)."""
     form = _FORMATS[x.dtype]
     x = x.maximum(lowest).minimum(form.exp_highest) if may_overflow else x.maximum(lowest)

@@ -36,6 +36,8 @@ MOST_LANES = 8
 MOST_THREADS = 512  # which leaves each 128 registers
 SMALL_BLOCK = 128  # of teams that fit a warp
 HELD = 16  # elements of a row that a thread holds, unless the row needs more
+HELD_BY_A_WARP = 5  # vectors a thread, if a warp then takes the whole row and needs no barrier
+FEW_ARRAYS = 7  # more would not fit that warp's registers
 WIDEST = 32 * MOST_THREADS  # of a row that is reduced
 TILE = 2048  # of a row that is not, and so can be cut
 MOST_ROWS = 256  # that a team adds up: a longer chain of additions would lose accuracy
@@ -144,7 +146,8 @@ def arrange(
     lanes = math.gcd(MOST_LANES, VECTOR_BYTES // narrowest, *widths)
     widest = max(widths, default=1)
     tiles = 1 if reduced else ceil_div(widest, TILE)
-    team = _team_size(widest if tiles == 1 else TILE, lanes)
+    one_warp = bool(reduced) and len(fields) <= FEW_ARRAYS and widest <= WARP * lanes * HELD_BY_A_WARP
+    team = _team_size(widest if tiles == 1 else TILE, lanes, one_warp)
     step = team * lanes
     spans = [
         Span(ceil_div(width if tiles == 1 else TILE, step), width % (step if tiles == 1 else TILE) > 0)
@@ -195,10 +198,12 @@ def arrange(
     return Job(form, inner.length, outer.length, tiles, sums, sizes)
 
 
-def _team_size(width: int, lanes: int) -> int:
+def _team_size(width: int, lanes: int, one_warp: bool) -> int:
     """Part of a warp for a short row. For a long one, the warps that leave the fewest lanes idle."""
     if width <= WARP * MOST_LANES:
         return ceil_power_of_2(ceil_div(width, MOST_LANES))
+    if one_warp:
+        return WARP
     fewest = min(MOST_THREADS, round_up(ceil_div(width, HELD), WARP))
     sizes = range(fewest, min(MOST_THREADS, 2 * fewest) + 1, WARP)
     return min(sizes, key=lambda size: round_up(width, size * lanes))
