@@ -9,7 +9,7 @@ import hybrid
 from hybrid import ops
 from hybrid.core import dispatch
 from hybrid.core.samples import Make
-from hybrid.kernels import gpu, launch, rows
+from hybrid.kernels import clusters, gpu, launch, rows
 from hybrid.ops.norms import backward_kernels
 from hybrid.ptx.driver import CannotLaunch
 from tests.accuracy import widened
@@ -36,6 +36,7 @@ def planned_for(card, module, monkeypatch):
 @pytest.mark.parametrize(("card", "mebibytes"), [(CARDS[90], 14), (H200, 14), (CARDS[89], 14), (CARDS[86], 0.875)])
 def test_a_chunks_second_visit_finds_it_in_the_l2_cache(card, mebibytes, device, monkeypatch):
     prepared = planned_for(card, rows, monkeypatch)
+    monkeypatch.setattr(clusters, "MOST_PROGRAMS", 0)
     with hybrid.use("triton"):
         ops.softmax(torch.empty(128, 1 << 16, device=device), 1)
     (fixed,) = prepared
