@@ -206,6 +206,9 @@ class Simulator(Driver):
     def allow_large_clusters(self, device, function):
         _look_up(self._kernels, function).max_cluster = 16
 
+    def resident_clusters(self, device, function, threads, shared, blocks):
+        return _DEVICE.multiprocessors * self.resident_blocks(device, function, threads, shared) // blocks
+
     def resident_blocks(self, device, function, threads, shared):
         return _look_up(self._kernels, function).resident_blocks(threads, shared)
 
