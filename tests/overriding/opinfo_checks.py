@@ -98,7 +98,7 @@ def samples(entry, dtype):
 
 def main(dtypes):
     torch.manual_seed(0)
-    served = {name: Counter() for name in ENTRIES}
+    served, failures = {name: Counter() for name in ENTRIES}, []
     with lowered():
         for entry in entries():
             check_errors(entry)
@@ -109,8 +109,8 @@ def main(dtypes):
                     try:
                         served[entry.name].update(check(entry, sample))
                     except Exception as error:
-                        error.add_note(f"{entry.name}, {dtype}: {sample.summary()}")
-                        raise
+                        failures.append(f"{entry.name}, {dtype}: {sample.summary()}: {error!r:.200}")
+    assert not failures, "\n".join(failures)
     print(json.dumps(served))
     if torch.float32 in dtypes:  # the only one in which products are taken
         assert not {name: missing for name, ops in ENTRIES.items() if (missing := ops - served[name].keys())}

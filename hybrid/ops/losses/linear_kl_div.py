@@ -112,7 +112,7 @@ def _chunked_results(input: Tensor, linear_weight: Tensor, bias: Optional, *rest
 
 
 def _chunked_samples(make: Make) -> Iterator[tuple[Any, ...]]:
-    student, teacher = (make(5, 8), make(20, 8) / 2, make(20)), (make(5, 4), make(20, 4), None)
+    student, teacher = (make(70, 8), make(20, 8) / 2, make(20)), (make(70, 4), make(20, 4), None)
     yield *student, *teacher, None, ("none", 1.0, None, None, True), (True, True, True)
 
 

@@ -114,7 +114,10 @@ def _gradient(
     dxs, for_weight, for_bias = (), (), ()
     for part in tl.static_range(len(xs)):
         normed = xs[part] * factors.scale
-        dx = grads[part] * weights[part] - normed * factors.slope
+        if CENTRED and normed.shape[1] == 1:  # a row of one: `shift` must cancel this, which a fused product would not
+            dx = numeric.rounded_product(grads[part], weights[part]) - normed * factors.slope
+        else:
+            dx = grads[part] * weights[part] - normed * factors.slope
         if CENTRED:
             dx -= factors.shift
         dxs += (dx * factors.scale,)
