@@ -51,10 +51,10 @@ def as_seconds(times: Any) -> torch.Tensor:
         elif times.dtype.kind not in "iuf":
             times = np.array([_wall_clock(time) for time in times.ravel().tolist()]).reshape(times.shape)
     seconds = as_numbers(times, "timestamps")
-    sizes = seconds.nan_to_num(0, 0, 0).abs()
-    if (sizes > _LAST_SECOND).any():
+    largest = seconds.nan_to_num(0, 0, 0).abs_().max().item() if seconds.numel() else 0
+    if largest > _LAST_SECOND:
         raise ValueError("timestamps lie beyond the year 9999: give seconds since 1970, not milli- or nanoseconds")
-    if times.dtype in (torch.float32, torch.bfloat16, np.float32) and (sizes > 2**24).any():
+    if times.dtype in (torch.float32, torch.bfloat16, np.float32) and largest > 2**24:
         raise ValueError(f"{times.dtype} rounds such timestamps, today's by minutes: give them as int64 or float64")
     return seconds
 

@@ -119,11 +119,6 @@ def supports(name: str, state: Tensor, *args: Any) -> bool | str:
     return fits(spec, shared, driver.active.info(driver.active.device_of(state)))
 
 
-@functools.cache
-def _multiprocessors(active: driver.Driver, device: int) -> int:
-    return active.info(device).multiprocessors
-
-
 def _kernel(spec: tuple[Any, ...], shape: tuple[int, int], stage: str | None) -> tuple[Kernel, int]:
     values = defines(Spec(*spec), shape)
     if stage is None:
@@ -141,12 +136,10 @@ def stage(name: str) -> Callable[..., Tensor]:
     return launch
 
 
-def fused_step(
+def plan_fused_step(
     state: Tensor, work: Tensor, bits: Any, lengths: Any, resets: Any, columns: Tensor, *rest: Any
-) -> Tensor:
-    *outputs, spec, learn = rest
-    shape = CROWDED if len(state) > _multiprocessors(driver.active, driver.active.device_of(state)) else ALONE
+) -> Callable[..., None]:
+    (*_, spec, learn), streams, steps = rest, len(state), columns.shape[1]
+    shape = CROWDED if streams > driver.active.info(driver.active.device_of(state)).multiprocessors else ALONE
     kernel, shared = _kernel(spec, shape, None)
-    tensors = state, work, bits, lengths, resets, columns, *outputs
-    kernel.launch(len(state), shape[0], *tensors, columns.shape[1], int(learn), shared=shared)
-    return state
+    return lambda *args: kernel.launch(streams, shape[0], *args[:-2], steps, int(learn), shared=shared)

@@ -109,7 +109,7 @@ def _plan_fused_step(form: str, *args: Any) -> Callable[..., Any]:
     columns = args[5]
     if not columns.numel():
         return _nothing
-    return launches.fused_step if form == "block" else teams.plan(form, *args)
+    return launches.plan_fused_step(*args) if form == "block" else teams.plan(form, *args)
 
 
 def _register_form(form: str, supports: Callable[..., bool | str], **options: Any) -> None:

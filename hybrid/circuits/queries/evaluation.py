@@ -66,8 +66,10 @@ def differentiable(layout: Layout, true: Tensor, false: Tensor, question: str) -
 
 def _backend() -> str:
     """That of the forward pass, for the backward pass."""
-    # is_compiling may be true just because another thread compiles
-    request = None if torch.compiler.is_compiling() else choices.request(choices.current(), circuit_evaluate.name)
+    if torch.compiler.is_compiling():  # which may be just because another thread compiles
+        return "ptx"
+    # Inside an autograd Function, `current` searches the stack for a checkpoint.
+    request = choices.request(choices.state.choice and choices.current(), circuit_evaluate.name)
     return request.backend if request else "ptx"
 
 
