@@ -44,6 +44,7 @@ def describe(compiled, classes):
         "wide_loads": bool(re.search(r"ld\.global\S*\.v(4\.b32|2\.b64)", text)),
         "float_atomics": bool(re.search(r"\b(atom|red)\.\S*\.(f|bf)\d\d", text)),
         "fits": compiled.metadata.shared <= CARDS[compiled.metadata.target.arch].max_shared,
+        "exchanges": text.count("st.async"),
         "tf32": ".tf32" in text,
         "tensor_cores": bool(re.search(r"\b(wgmma|mma\.sync)", text)),
         "async_copies": bool(re.search(r"cp\.async\.cg.*0x10", text)),

@@ -45,6 +45,8 @@ def test_kernels_compile_and_suit_our_launcher(arch, dtype, ops):
     assert all(kernel["packable"] and not kernel["float_atomics"] for kernel in kernels)
     assert all(kernel["fits"] and not kernel["tf32"] for kernel in kernels)
     assert any(kernel["wide_loads"] for kernel in kernels)
+    # A copy of the exchange, as another layout would make, would leave a cluster waiting for ever.
+    assert max(kernel["exchanges"] for kernel in kernels) == ("softmax" in ops)
     if "gemm" in ops:
         split = dtype == "float32"
         (product,) = [kernel for kernel in kernels if kernel["kernel"] == ("gemm_planes" if split else "gemm")]
