@@ -145,7 +145,7 @@ class AnomalyDetector:
         model, state = self._start(names, value_range, self._probation if probation is None else probation, self.device)
         state = {key: torch.cat([self._state[key], added]) for key, added in state.items()}
         model = model.concat([self._model, model]) if self._names else model
-        self._model, self._state, self._names = model, state, self._names + names
+        self._model, self._state, self._names = model, _writable(state), self._names + names
 
     def remove(self, names: str | Iterable[str]) -> None:
         """Forgets these series. The others keep their order and their state."""
@@ -186,7 +186,7 @@ class AnomalyDetector:
 
     def _holding(self, names: list[str], model: Model, state: State) -> Self:
         other = copy.copy(self)
-        other._names, other._model, other._state, other.notes = names, model, state, {}
+        other._names, other._model, other._state, other.notes = names, model, _writable(state), {}
         return other
 
     def update(self, values: Any, timestamps: Any = None, lengths: Any = None) -> Detections:
@@ -233,7 +233,7 @@ class AnomalyDetector:
                 error.add_note("The detector may have learned some of these rows. Load it from its last save.")
             else:
                 models.copy_(copied[0])
-                self._state = copied[1]
+                self._state = _writable(copied[1])
             raise
 
     def save(self, path: str | os.PathLike) -> None:
@@ -257,8 +257,7 @@ class AnomalyDetector:
     def load(cls, path: str | os.PathLike, device: Device = None) -> Self:
         """Resumes a saved detector on any device, with the bits that it would have given."""
         device = _choose_device(device)
-        with torch.inference_mode(False):  # the state is written in place, also outside that mode
-            model, state, settings = checkpoint.read(path, _KIND, device)
+        model, state, settings = checkpoint.read(path, _KIND, device)
         self = cls.__new__(cls)
         try:
             self.preset = _stored_preset(settings, model)
@@ -270,8 +269,14 @@ class AnomalyDetector:
             _check_state(self._method, state, len(self._names))
         except (KeyError, TypeError, ValueError) as error:
             raise checkpoint.CheckpointError(f"cannot load {path}: {error}") from None
-        self._model, self._state = model, state
+        self._model, self._state = model, _writable(state)
         return self
+
+
+def _writable(state: State) -> State:
+    """Kernels write it in place, which torch refuses outside inference mode for a tensor that was made inside."""
+    with torch.inference_mode(False):
+        return {key: tensor.clone() if tensor.is_inference() else tensor for key, tensor in state.items()}
 
 
 def _choose_device(device: Device) -> torch.device:

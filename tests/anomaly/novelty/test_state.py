@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import hybrid
 from hybrid.anomaly import detector
 from hybrid.htm import AnomalyDetector, CheckpointError, checkpoint
 from tests.anomaly.novelty.cases import assert_same, awkward, novelty
@@ -96,3 +97,21 @@ def test_the_other_presets_give_reasons_too():
     found = AnomalyDetector("a", probation=2, device="cpu").update([[0, 1, 0.5, np.nan, 9]])
     reasons = ["not in the sequence that HTM expected", "", "outside the range so far"]
     assert [found.why(0, row) for row in (2, 3, 4)] == reasons
+
+
+@pytest.mark.parametrize("way", ["load", "select", "concat", "add", "remove"])
+def test_what_inference_mode_made_learns_outside_it(way, ptx_device, tmp_path):
+    values, times = (each[:2, :20] for each in awkward(150))
+    whole, first, third = (novelty(series, ptx_device) for series in (2, 1, 3))
+    whole.save(tmp_path / "state")
+    ways = {
+        "load": lambda: AnomalyDetector.load(tmp_path / "state", ptx_device),
+        "select": lambda: whole.select(whole.names),
+        "concat": lambda: AnomalyDetector.concat([whole]),
+        "add": lambda: first.add("1") or first,
+        "remove": lambda: third.remove("2") or third,
+    }
+    with torch.inference_mode():
+        made = ways[way]()
+    with hybrid.use("ptx"):
+        assert_same(table(made.update(values, times)), table(whole.update(values, times)))
