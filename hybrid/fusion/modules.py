@@ -11,20 +11,21 @@ from torch import Tensor, nn
 
 from hybrid.core.op import Op
 from hybrid.emit.values import EmitError
-
-_TABLES = ("_parameters", "_buffers")
-_CHILDREN = "_modules"
+from hybrid.runtime import private
+from hybrid.runtime.module_calls import CHILDREN, TENSOR_TABLES, UNSAVED_BUFFERS
 
 
 class State:
     """Where a module's parameters and buffers are kept. They are looked up at each call, since `to` replaces some."""
 
     def __init__(self, module: nn.Module) -> None:
+        if not private.module_tables_work:
+            raise EmitError(f"modules cannot be fused in torch {torch.__version__}; fuse a function of their tensors")
         self.module = module
         self._places = [
             (f"{path}_{name}".strip("_"), vars(owner)[table], name)
             for path, owner in module.named_modules()
-            for table in _TABLES
+            for table in TENSOR_TABLES
             for name, tensor in vars(owner)[table].items()
             if tensor is not None
         ]
@@ -44,9 +45,9 @@ class State:
         replacements = dict(zip(map(id, own), tensors, strict=True))
         copies = {id(original): copy.copy(original) for original in self.module.modules()}
         for each in copies.values():
-            for table in _TABLES:
+            for table in TENSOR_TABLES:
                 vars(each)[table] = {name: replacements.get(id(x), x) for name, x in vars(each)[table].items()}
-            vars(each)[_CHILDREN] = {name: copies.get(id(child)) for name, child in vars(each)[_CHILDREN].items()}
+            vars(each)[CHILDREN] = {name: copies.get(id(child)) for name, child in vars(each)[CHILDREN].items()}
         before = [_attributes(each) for each in copies.values()]
         result = copies[id(self.module)](*args, **kwargs)
         if before != [_attributes(each) for each in copies.values()]:
@@ -55,7 +56,7 @@ class State:
 
 
 def _attributes(module: nn.Module) -> dict[str, int]:
-    tables = vars(module), *(vars(module)[table] for table in _TABLES)
+    tables = vars(module), *(vars(module)[table] for table in TENSOR_TABLES)
     return {name: id(value) for table in tables for name, value in table.items()}
 
 
@@ -77,7 +78,7 @@ class FusedModule(nn.Module):
 
     def __init__(self, state: State, op: Op, fuse: Callable[[nn.Module], Any]) -> None:
         super().__init__()
-        shared = (*_TABLES, "_modules", "_non_persistent_buffers_set")
+        shared = (*TENSOR_TABLES, CHILDREN, UNSAVED_BUFFERS)
         vars(self).update({name: vars(state.module)[name] for name in shared}, _state=state, _op=op, _fuse=fuse)
         self.training = state.module.training
 

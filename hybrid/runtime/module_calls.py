@@ -1,4 +1,4 @@
-"""What torch runs around a module's forward, and the private tensor helpers that patched models use."""
+"""A module's tables, what torch runs around its forward, and the private tensor helpers that patched models use."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,19 @@ from torch.nn.modules import module as torch_module
 from hybrid.runtime.probes import expect, part
 
 REPLICATE = "_replicate_for_data_parallel"  # DataParallel copies a module by this method
+TENSOR_TABLES, CHILDREN, UNSAVED_BUFFERS = ("_parameters", "_buffers"), "_modules", "_non_persistent_buffers_set"
 Hooks = list[Callable[..., Any]]
+
+
+@part(plain=False, only_for_speed=False)
+def _module_tables_work() -> bool:
+    """Whether a module reads its tensors and children from the tables with those names."""
+    module, x, child = nn.Identity(), torch.ones(1, device="cpu"), nn.Identity()
+    for table, value in (*((table, x) for table in TENSOR_TABLES), (CHILDREN, child)):
+        vars(module)[table] = {f"in{table}": value}
+        expect(getattr(module, f"in{table}", None) is value, f"reads {table}")
+    expect(UNSAVED_BUFFERS in vars(module), "lists the buffers that it does not save")
+    return True
 
 
 @part(plain=lambda module: [object], only_for_speed=False)
