@@ -5,9 +5,8 @@ two. That is enough, since a program sends a turn's numbers only after all its w
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import triton
@@ -15,7 +14,6 @@ import triton.language as tl
 
 from hybrid.core.dispatch import interpreting
 from hybrid.kernels import gpu, rows
-from hybrid.kernels.launch import Example, Launch, prepare
 from hybrid.ptx.driver import CannotLaunch
 from hybrid.runtime.strides import Operand
 
@@ -110,11 +108,3 @@ def plan(
             with contextlib.suppress(CannotLaunch):
                 return attempt(cover)
     return None
-
-
-def prepare_rows(
-    kernel: Any, device: torch.device, examples: Sequence[Example], cover: rows.Cover, **fixed: Any
-) -> Launch:
-    """As `rows.prepare_visits`, with a cluster for each row and no board."""
-    fixed |= {"warps": cover.warps, "cluster": cover.chunks, "lag": 0, **cover.fixed}
-    return functools.partial(prepare(kernel, device, cover.tiles * cover.chunks, [None, *examples], **fixed), None)

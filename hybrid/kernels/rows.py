@@ -238,6 +238,11 @@ class Cover(NamedTuple):
     def shape(self) -> Shape:
         return self.fixed["shape"]
 
+    @property
+    def cluster(self) -> int:
+        """The programs that hold a row's chunks at the same time."""
+        return self.chunks if self.tile.clustered.value else 1
+
 
 @functools.cache
 def _with_fields(names: tuple[str, ...]) -> Any:
@@ -292,8 +297,8 @@ def cover(shape: Sequence[int], dim: int, operands: Mapping[str, Operand | None]
 def _board(
     device: torch.device, cover: Cover, statistics: int
 ) -> tuple[torch.dtype | None, Callable[[], Tensor | None]]:
-    """The dtype of a board, and how to make a blank one; None where rows are in one piece."""
-    if cover.chunks == 1:
+    """The dtype of a board, and how to make a blank one; None where a row is held whole."""
+    if cover.chunks == cover.cluster:
         return None, type(None)
     dtype = torch.int64 if cover.fixed["COMPUTE"] == tl.float64 else torch.int32
     return dtype, functools.partial(
@@ -314,7 +319,6 @@ def prepare_visits(
     lag_bytes = min(LAG_BYTES, int(LAG_SHARE_OF_L2 * gpu.info(device).l2_bytes))
     lag = min(total, max(cover.chunks, lag_bytes // cover.chunk_bytes)) if board_type else 0
     programs = 2 * total if board_type else total
-    launch = prepare(
-        kernel, device, programs, [board_type, *examples], warps=cover.warps, lag=lag, **cover.fixed, **fixed
-    )
+    fixed |= {"warps": cover.warps, "cluster": cover.cluster, "lag": lag, **cover.fixed}
+    launch = prepare(kernel, device, programs, [board_type, *examples], **fixed)
     return (lambda *args: launch(new_board(), *args)) if board_type else functools.partial(launch, None)

@@ -344,16 +344,15 @@ def _plan_sweep(
 
     lean = cover.chunks == 1 and shape.width in LEAN_WIDTHS and weight is not None
     stages = 1 if lean else _stages(device, cover.chunk_bytes * height)
-    cluster = cover.chunks if cover.tile.clustered.value else 1
     options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, "OFFSET": offset, **cover.fixed}
+    options["cluster"] = cover.cluster
 
     def pipelined(kernel: Any, examples: list[Any], **own: Any) -> Launch:
         return with_most_stages(
-            stages,
-            lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, cluster=cluster, **options, **own),
+            stages, lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, **options, **own)
         )
 
-    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > cluster else None
+    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > cover.cluster else None
     sweep = pipelined(norm_backward, [x.dtype, *share_types, x, grad, extra, weight, wide, eps], LEAN=lean)
     count = min(shape.rows, groups * height) if edges else groups
     if wide is None:

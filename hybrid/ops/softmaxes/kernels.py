@@ -224,9 +224,10 @@ def plan_forward(x: Tensor, dim: int, dtype: torch.dtype, log: bool) -> Callable
     cover = rows.cover(x.shape, dim, operands, FORWARD)
     if not rows.can_visit(cover):
         return _plan_forward_in_passes(x, dim, target, log)
-    in_cluster = functools.partial(clusters.prepare_rows, softmax_forward, x.device, [dtype, x], LOG=log)
-    clustered = clusters.plan(x.device, x.shape, dim, operands, CLUSTER_CHUNKS, in_cluster)
-    launch = clustered or rows.prepare_visits(softmax_forward, x.device, cover, [dtype, x], statistics=2, LOG=log)
+    prepare = functools.partial(
+        rows.prepare_visits, softmax_forward, x.device, examples=[dtype, x], statistics=2, LOG=log
+    )
+    launch = clusters.plan(x.device, x.shape, dim, operands, CLUSTER_CHUNKS, prepare) or prepare(cover)
 
     def run(x: Tensor, *options: Any) -> Tensor:
         out = allocate()
@@ -262,9 +263,10 @@ def plan_backward(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype, log: bo
     cover = rows.cover(y.shape, dim, operands, BACKWARD)
     if not rows.can_visit(cover):
         return _plan_backward_in_passes(grad, y, dim, target, log)
-    in_cluster = functools.partial(clusters.prepare_rows, softmax_backward, y.device, examples, LOG=log)
-    clustered = clusters.plan(y.device, y.shape, dim, operands, CLUSTER_CHUNKS, in_cluster)
-    launch = clustered or rows.prepare_visits(softmax_backward, y.device, cover, examples, statistics=1, LOG=log)
+    prepare = functools.partial(
+        rows.prepare_visits, softmax_backward, y.device, examples=examples, statistics=1, LOG=log
+    )
+    launch = clusters.plan(y.device, y.shape, dim, operands, CLUSTER_CHUNKS, prepare) or prepare(cover)
 
     def run(grad: Tensor, y: Tensor, *options: Any) -> Tensor:
         out = allocate()
