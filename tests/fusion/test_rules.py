@@ -118,8 +118,8 @@ def test_approximations_hold_for_every_16_bit_value(dtype, ptx_device):
         return tuple(case(x, None) for case in cases.values())
 
     fused, limits = hybrid.elementwise(plain), torch.finfo(dtype)
-    exp = hybrid.elementwise(lambda x: x.exp())
-    assert "ex2.approx" in exp.ptx(x) and "ex2.approx" not in exp.ptx(x.float())
+    but_tanh = hybrid.elementwise(lambda x: tuple(case(x, None) for name, case in cases.items() if name != "tanh"))
+    assert "ex2.approx" in fused.ptx(x) and "ex2.approx" not in but_tanh.ptx(x.float())  # tanh stays within 2 ulp
     with hybrid.use("ptx"):
         results = fused(x.to(ptx_device))
     for name, got, exact in zip(cases, results, plain(x.double()), strict=True):
