@@ -125,9 +125,8 @@ def comparable(results: Results, weights: Weights) -> Results:
     """The values and the gradient by the logits, which unlike that by the weights does not depend on smoothing."""
     true, false = (table.double().exp() for table in weights)
     value, by_true, by_false = results
-    return value.double().reshape(len(true), -1), by_true.reshape(true.shape) * false - by_false.reshape(
-        true.shape
-    ) * true
+    by_logits = by_true.reshape(true.shape) * false - by_false.reshape(true.shape) * true
+    return value.double().reshape(len(true), -1), by_logits
 
 
 def check(found: Results, expected: Results, dtype: torch.dtype, source: str) -> None:

@@ -14,7 +14,7 @@ import torch
 from hybrid.core import choice as choices
 from hybrid.core import gradients, plain_call, recording, tracing
 from hybrid.core.declaration import Declaration
-from hybrid.core.plans import Plan, alignment_of, describe
+from hybrid.core.plans import SIMPLE_TYPES, Plan, alignment_of, describe
 from hybrid.runtime import private
 from hybrid.runtime.generated import execute
 from hybrid.runtime.tensors import LOW_ADDRESS, PLAIN_TENSORS
@@ -94,8 +94,6 @@ _SHORTCUT_CHECKS = {
     "equal": " and _describe_plain(a{0}) == c{0}",
 }
 
-_SIMPLE = frozenset((int, bool, float, str, type(None), torch.dtype))
-
 
 def is_available() -> bool:
     return bool(private.tensor_guard and private.forward_mode and private.environment)
@@ -118,7 +116,7 @@ def _scope() -> dict[str, Any]:
         "_text_of": repr,
         "_Tensor": torch.Tensor,
         "_Parameter": torch.nn.Parameter,
-        "_simple": _SIMPLE,
+        "_simple": SIMPLE_TYPES,
         "_numbers": frozenset((int, float)),
         "_alignment_of": alignment_of,
         "_describe": describe,
@@ -131,7 +129,7 @@ def _describe_plain(value: Any) -> Any:
     kind = type(value)
     items = value if kind in (tuple, list, torch.Size) else (value,)
     kinds = [*map(type, items)]
-    return (kind, kinds, repr(items) if float in kinds else [*items]) if _SIMPLE.issuperset(kinds) else None
+    return (kind, kinds, repr(items) if float in kinds else [*items]) if SIMPLE_TYPES.issuperset(kinds) else None
 
 
 @functools.cache

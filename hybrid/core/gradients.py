@@ -8,11 +8,9 @@ import torch
 from hybrid.core import choice as choices
 from hybrid.core import recording
 from hybrid.core.declaration import Declaration
-from hybrid.core.plans import Plan
+from hybrid.core.plans import SIMPLE_TYPES, Plan
 from hybrid.runtime import private
 from hybrid.runtime.tensors import tensors_in
-
-_NEVER_TENSORS = frozenset((int, float, bool, str, type(None)))
 
 
 class Unsaved(NamedTuple):
@@ -56,7 +54,7 @@ def save(ctx: Any, op: Declaration, args: Sequence[Any], out: Any) -> None:
     listed: list[torch.Tensor] = []  # saved only for autograd's check of their versions
     positions, kept = [], list(args)
     for position, value in enumerate(args):
-        if type(value) in _NEVER_TENSORS:  # since asking torch whether it is one takes long
+        if type(value) in SIMPLE_TYPES:  # since asking torch whether it is a tensor takes long
             continue
         if type(value) in (list, tuple):
             kept[position] = value[:]  # the caller may go on to change a list

@@ -12,6 +12,8 @@ from hybrid.runtime.tensors import LOW_ADDRESS, PLAIN_TENSORS, lacks_memory
 
 MOST_PLANS = 4096  # in one cache; they are all dropped and made again beyond that
 
+SIMPLE_TYPES = frozenset((int, bool, float, str, type(None), torch.dtype))
+
 Owner = tuple[str, str]  # an op's module and name
 
 

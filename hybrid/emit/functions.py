@@ -213,7 +213,7 @@ def power(x: Value, y: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     if _is_approximate(x):  # scaled, so that the last product makes the subnormal results
-        return reciprocal(_flushed("exp2", x.fma(-math.log2(math.e), -24)) + 2.0**-24) * 2.0**-24
+        return _flushed("reciprocal", _flushed("exp2", x.fma(-math.log2(math.e), -24)) + 2.0**-24) * 2.0**-24
     k, p = _exp_parts(-abs(x), _FORMATS[x.dtype].exp_lowest, may_overflow=False)
     scale = _power_of_two(k + 64, x.dtype)
     small = p.fma(scale, scale) * 2.0**-64
