@@ -42,6 +42,12 @@ def _wall_clock(time: Any) -> float:
     raise TypeError(f"timestamps must be seconds since 1970, datetime64 or datetimes, not {type(time).__name__}")
 
 
+def _largest_finite(seconds: torch.Tensor) -> float:
+    if seconds.numel() == 1:  # a live update, for which four torch ops would be slow
+        return abs(only) if math.isfinite(only := seconds.item()) else 0
+    return seconds.nan_to_num(0, 0, 0).abs_().max().item()
+
+
 def as_seconds(times: Any) -> torch.Tensor:
     """Seconds since 1970 on the wall clock: a datetime's time zone is dropped, not converted."""
     if not isinstance(times, torch.Tensor):
@@ -51,7 +57,7 @@ def as_seconds(times: Any) -> torch.Tensor:
         elif times.dtype.kind not in "iuf":
             times = np.array([_wall_clock(time) for time in times.ravel().tolist()]).reshape(times.shape)
     seconds = as_numbers(times, "timestamps")
-    largest = seconds.nan_to_num(0, 0, 0).abs_().max().item() if seconds.numel() else 0
+    largest = _largest_finite(seconds) if seconds.numel() else 0
     if largest > _LAST_SECOND:
         raise ValueError("timestamps lie beyond the year 9999: give seconds since 1970, not milli- or nanoseconds")
     if times.dtype in (torch.float32, torch.bfloat16, np.float32) and largest > 2**24:

@@ -139,7 +139,7 @@ def stage(name: str) -> Callable[..., Tensor]:
 def plan_fused_step(
     state: Tensor, work: Tensor, bits: Any, lengths: Any, resets: Any, columns: Tensor, *rest: Any
 ) -> Callable[..., None]:
-    (*_, spec, learn), streams, steps = rest, len(state), columns.shape[1]
-    shape = CROWDED if streams > driver.active.info(driver.active.device_of(state)).multiprocessors else ALONE
+    (*_, spec, learn), (streams, steps, _), device = rest, columns.shape, driver.active.device_of(state)
+    shape = CROWDED if streams > driver.active.info(device).multiprocessors else ALONE
     kernel, shared = _kernel(spec, shape, None)
-    return lambda *args: kernel.launch(streams, shape[0], *args[:-2], steps, int(learn), shared=shared)
+    return kernel.prepare(device, streams, shape[0], shared, "o" * 10 + "nn", [steps, int(learn)])

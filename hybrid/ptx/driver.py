@@ -178,11 +178,9 @@ class Driver:
 
     def resident_clusters(self, device: int, function: int, threads: int, shared: int, blocks: int) -> int:
         """On the whole device. It is 0 if one of that many blocks does not fit."""
-        attributes, count = _launch_attributes(self._cu, (blocks, 1, 1), False)
         buffer = ctypes.create_string_buffer(LAUNCH_CONFIG_BYTES)
         LAUNCH_HEAD.pack_into(buffer, 0, blocks, 1, 1, threads, 1, 1, shared, 0)
-        struct.pack_into("<QI", buffer, LAUNCH_HEAD.size, ctypes.addressof(attributes), count)
-        config = self._cu.CUlaunchConfig(_ptr=ctypes.addressof(buffer))
+        config, _attributes = _launch_config(self._cu, buffer, (blocks, 1, 1), False)
         with self._on(device) as cu:
             status, clusters = cu.cuOccupancyMaxActiveClusters(function, config)
         return 0 if status else int(clusters)
@@ -221,11 +219,8 @@ class Driver:
         The parameters lie at `offsets`, and the last LAUNCH_CONFIG_BYTES begin with a LAUNCH_HEAD.
         """
         cu, base = self._cu, ctypes.addressof(buffer)
-        config_at = len(buffer) - LAUNCH_CONFIG_BYTES
         pointers = (ctypes.c_void_p * (len(offsets) + 1))(*(base + offset for offset in offsets))
-        attributes, count = _launch_attributes(cu, cluster, cooperative)
-        struct.pack_into("<QI", buffer, config_at + LAUNCH_HEAD.size, ctypes.addressof(attributes), count)
-        config = cu.CUlaunchConfig(_ptr=base + config_at)
+        config, attributes = _launch_config(cu, buffer, cluster, cooperative)
         launch = functools.partial(cu.cuLaunchKernelEx, config, cu.CUfunction(function), ctypes.addressof(pointers), 0)
         launch.memory = (buffer, pointers, attributes)  # type: ignore[attr-defined]  # the driver holds bare addresses
 
@@ -257,6 +252,15 @@ def _jit_settings(options: JitOptions, info: bytearray, error: bytearray) -> dic
         "GENERATE_LINE_INFO": 1 if options.line_info else None,
     }
     return {key: value for key, value in settings.items() if value is not None}
+
+
+def _launch_config(
+    cu: Any, buffer: ctypes.Array[ctypes.c_char], cluster: tuple[int, int, int] | None, cooperative: bool
+) -> tuple[Any, Any]:
+    """The configuration that ends `buffer`, and its attributes, which must outlive its use."""
+    start, (attributes, count) = len(buffer) - LAUNCH_CONFIG_BYTES, _launch_attributes(cu, cluster, cooperative)
+    struct.pack_into("<QI", buffer, start + LAUNCH_HEAD.size, ctypes.addressof(attributes), count)
+    return cu.CUlaunchConfig(_ptr=ctypes.addressof(buffer) + start), attributes
 
 
 def _launch_attributes(

@@ -83,7 +83,7 @@ def prepare(frame, pack, fixed, current_stream, device, finish, address_of):
 @functools.cache
 def build_prepared_launch(kinds: str) -> Callable[..., Callable[..., None]]:
     """See `Kernel.prepare`."""
-    spelled = {"t": "address_of(a{}), ", "s": "a{}, ", "n": ""}
+    spelled = {"t": "address_of(a{0}), ", "o": "0 if a{0} is None else address_of(a{0}), ", "s": "a{0}, ", "n": ""}
     names = ", ".join(f"a{index}" for index in range(len(kinds)))
     values = "".join(spelled[kind].format(index) for index, kind in enumerate(kinds))
     return execute(_PREPARED.format(names=names, values=values), "prepared launch", {})["prepare"]

@@ -79,15 +79,17 @@ class Kernel:
         return entry.driver.resident_clusters(device, entry.on(device)[0], threads, shared, blocks)
 
     def prepare(
-        self, device: int, grid: Dims, block: Dims, shared: int, kinds: str, trailing: Sequence[Any], cluster: int = 1
-    ) -> Callable[..., None]:
+        self, device: int, grid: Dims, block: Dims, shared: int, kinds: str, trailing: Sequence[Any], cluster: int = 1,
+        cooperative: bool = False,
+    ) -> Callable[..., None]:  # fmt: skip
         """A launch that is checked once, here, for callers that vouch for its arguments.
 
-        It takes an argument for each of `kinds`: "t" a tensor, "s" a scalar, "n" one that it ignores. Those fill the
-        leading parameters, and `trailing` the rest.
+        It takes an argument for each of `kinds`: "t" a tensor, "o" a tensor or None, "s" a scalar, "n" one that it
+        ignores. Those fill the leading parameters, and `trailing` the rest.
         """
         entry, split = self._entry, len(self.parameters) - len(trailing)
-        shape = LaunchShape(dim3("block", block, MAX_BLOCK, 1), shared, (cluster, 1, 1) if cluster > 1 else None)
+        group = (cluster, 1, 1) if cluster > 1 else None
+        shape = LaunchShape(dim3("block", block, MAX_BLOCK, 1), shared, group, cooperative)
         head = (*dim3("grid", grid, MAX_GRID, 1), *shape.block, shared)
         fixed = struct.pack(f"<{slots_format(self.parameters[split:])}7I4x", *trailing, *head)
         pack = struct.Struct(f"<{slots_format(self.parameters[:split])}{len(fixed)}sQ").pack_into

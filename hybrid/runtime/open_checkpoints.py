@@ -18,15 +18,22 @@ class OpenCheckpoint(NamedTuple):
     attribute: str  # of `owner`: the function that it will recompute with
 
 
-def _frames(until: CodeType | None = None) -> Iterator[FrameType]:
+def _frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_code is not until:
+    while frame:
         yield frame
         frame = frame.f_back
 
 
-def _is_torchs(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") == torch_checkpoint.__name__
+def _torchs_frames(until: CodeType | None = None) -> list[FrameType]:
+    """One loop without calls, since a forced op inside any autograd Function comes here."""
+    found, torchs = [], torch_checkpoint.__name__
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (until is None or frame.f_code is not until):
+        if frame.f_globals.get("__name__") == torchs:
+            found.append(frame)
+        frame = frame.f_back
+    return found
 
 
 def _plain_current_backward() -> int:
@@ -41,7 +48,7 @@ def _current_backward() -> Callable[[], int]:
 
 
 def is_called_by_checkpoint() -> bool:
-    return any(map(_is_torchs, _frames()))
+    return bool(_torchs_frames())
 
 
 def is_checkpoints_hook(hook: object) -> bool:
@@ -107,8 +114,8 @@ def _find(outer_hooks: int = 0, until: CodeType | None = None) -> Iterator[OpenC
     for hook in filter(is_checkpoints_hook, _hooks_in_force()[outer_hooks:]):
         held = (cell.cell_contents for cell in hook.__closure__ or ())
         yield from (OpenCheckpoint(each, "recompute_fn") for each in held if hasattr(each, "recompute_fn"))
-    for frame in _frames(until):
-        if frame.f_code.co_name == "forward" and _is_torchs(frame):
+    for frame in _torchs_frames(until):
+        if frame.f_code.co_name == "forward":
             yield OpenCheckpoint(frame.f_locals[frame.f_code.co_varnames[0]], "run_function")
 
 

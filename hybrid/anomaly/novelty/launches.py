@@ -4,10 +4,9 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from hybrid.anomaly.novelty import layout
 from hybrid.anomaly.results import OF_RATE, Reason
+from hybrid.ptx import driver
 from hybrid.ptx.shipped import shipped
 from hybrid.runtime.strides import ceil_div
 
@@ -45,21 +44,17 @@ def defines() -> dict[str, Any]:
     }
 
 
-def _plan(name: str, blocks: int, threads: int, series: int, rows: int) -> Callable[..., Tensor]:
+def _plan(name: str, blocks: int, threads: int, tensors: tuple[Any, ...]) -> Callable[..., None]:
+    series, rows, _ = tensors[4].shape  # both ops have their packed rows there
+    if not series:
+        return lambda *tensors: None
     kernel = shipped(f"novelty/{name}.ptx", **defines())[f"novelty_{name}"]
-
-    def launch(*tensors: Tensor) -> Tensor:
-        if series:
-            kernel.launch(blocks, threads, *tensors, series, rows)
-        return tensors[0]
-
-    return launch
+    return kernel.prepare(driver.active.device_of(tensors[0]), blocks, threads, 0, "o" * len(tensors), [series, rows])
 
 
-def plan_encode(encoder: Tensor, values: Tensor, *rest: Any) -> Callable[..., Tensor]:
-    return _plan("encode", ceil_div(len(values), _SERIES_A_BLOCK), _SERIES_A_BLOCK, *values.shape)
+def plan_encode(*tensors: Any) -> Callable[..., None]:
+    return _plan("encode", ceil_div(len(tensors[0]), _SERIES_A_BLOCK), _SERIES_A_BLOCK, tensors)
 
 
-def plan_score(*tensors: Tensor) -> Callable[..., Tensor]:
-    series, rows, _ = tensors[4].shape
-    return _plan("score", series, _THREADS, series, rows)
+def plan_score(*tensors: Any) -> Callable[..., None]:
+    return _plan("score", len(tensors[0]), _THREADS, tensors)

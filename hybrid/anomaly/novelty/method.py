@@ -1,5 +1,8 @@
 """`novelty` as a detector's method: three launches for any number of rows and series."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,7 @@ from hybrid.htm.config import Config
 from hybrid.htm.layout import work_layout
 from hybrid.htm.modules import TemporalMemory
 from hybrid.htm.ops import htm_fused_step
+from hybrid.runtime.strides import allocator
 
 NAME = "novelty"
 # Small, since the windows do most of the remembering. The encoder sets the columns itself, so there is no pooler.
@@ -25,6 +29,12 @@ CONFIG = Config(
 _SPEC = TemporalMemory.spec_of(CONFIG)
 _WORK_BYTES = work_layout(_SPEC).size
 _ROW_BYTES = 160  # of a row's inputs, outputs and what the launches hand on
+
+
+@functools.lru_cache(64)
+def _allocators(device: torch.device, series: int, rows: int) -> list[Callable[[], Tensor]]:
+    for_htm = allocator(device, (series, rows), torch.float32), allocator(device, (series, _WORK_BYTES), torch.uint8)
+    return [*ops.output_allocators(device, series, rows), *for_htm]
 
 
 class NoveltyMethod:
@@ -46,8 +56,8 @@ class NoveltyMethod:
 
     def advance(self, model: TemporalMemory, state: State, seed: int, rows: Rows) -> Detections:
         values, seconds = rows.values.contiguous(), rows.seconds.contiguous()
-        packed, columns, counts, scores, flags = ops.outputs_for(values)
-        anomalies, work = values.new_empty(values.shape, dtype=torch.float32), flags.new_empty(len(values), _WORK_BYTES)
+        buffers = [new() for new in _allocators(values.device, *values.shape)]
+        packed, columns, counts, scores, flags, anomalies, work = buffers
         ops.novelty_encode(state["encoder"], values, seconds, rows.lengths, packed, columns, counts, scores, flags)
         htm_fused_step(model.state, work, None, counts, None, columns, anomalies, None, None, None, tuple(_SPEC), True)
         kept = state["tally"], state["history"], state["minutes"], state["maxima"]

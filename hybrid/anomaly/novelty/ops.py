@@ -1,7 +1,7 @@
 """The two ops around HTM's step. They check shapes, and `novelty_score` trusts what `novelty_encode` wrote."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,13 @@ from hybrid.core.op import define_op
 from hybrid.core.samples import Make
 from hybrid.htm.op_checks import expect_layout
 from hybrid.htm.reference import editing
+from hybrid.runtime.strides import allocator
 
 
-def _check(names: tuple[str, ...], *tensors: Any) -> None:
-    given = dict(zip(names, tensors, strict=True))
-    if not isinstance(given["rows"], Tensor) or given["rows"].ndim != 3:
-        raise TypeError("rows must be a tensor of three dimensions")
-    (series, rows, _), device = given["rows"].shape, given["rows"].device
-    expected: dict[str, tuple[Any, ...]] = {
-        name: (dtype, series, *shape) for name, (dtype, *shape) in layout.SHAPES.items()
-    } | {
+def _layouts(series: int, rows: int) -> dict[str, tuple[Any, ...]]:
+    """Each argument's dtype and sizes."""
+    return {
+        **{name: (dtype, series, *shape) for name, (dtype, *shape) in layout.SHAPES.items()},
         **dict.fromkeys(("values", "seconds"), (torch.float64, series, rows)),
         **dict.fromkeys(("lengths", "counts"), (torch.int64, series)),
         "rows": (torch.float64, series, rows, len(layout.ROW)),
@@ -31,22 +28,23 @@ def _check(names: tuple[str, ...], *tensors: Any) -> None:
         "scores": (torch.float32, 2, series, rows),
         "flags": (torch.uint8, 2, series, rows),
     }
+
+
+def _check(names: tuple[str, ...], *tensors: Any) -> None:
+    given = dict(zip(names, tensors, strict=True))
+    if not isinstance(given["rows"], Tensor) or given["rows"].ndim != 3:
+        raise TypeError("rows must be a tensor of three dimensions")
+    expected, device = _layouts(*given["rows"].shape[:2]), given["rows"].device
     for name, tensor in given.items():
         if tensor is not None or name != "lengths":
             dtype, *shape = expected[name]
             expect_layout(name, tensor, dtype, shape, device)
 
 
-def outputs_for(values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Room for the last five arguments of `novelty_encode`."""
-    series, rows = values.shape
-    return (
-        values.new_empty(series, rows, len(layout.ROW)),
-        values.new_empty(series, rows, layout.ACTIVE, dtype=torch.int32),
-        values.new_empty(series, dtype=torch.int64),
-        values.new_empty(2, series, rows, dtype=torch.float32),
-        values.new_empty(2, series, rows, dtype=torch.uint8),
-    )
+def output_allocators(device: torch.device, series: int, rows: int) -> list[Callable[[], Tensor]]:
+    """For the last five arguments of `novelty_encode`."""
+    layouts = _layouts(series, rows)
+    return [allocator(device, layouts[name][1:], layouts[name][0]) for name in _ENCODE[4:]]
 
 
 def _encode(
@@ -87,7 +85,8 @@ def _encode_samples(make: Make) -> Iterator[tuple[Any, ...]]:
         values, state = make(2, 70, dtype=torch.float64), layout.new_state([None, [0, 9]], [0, 9], make.device)
         values[0, 40:48], values[1] = torch.nan, values[1].abs().cumsum(0)
         seconds = torch.arange(140.0, dtype=torch.float64, device=make.device).view(2, 70) * 7200
-        yield state["encoder"], values, seconds, lengths, *(each.zero_() for each in outputs_for(values))
+        outputs = [new().zero_() for new in output_allocators(values.device, *values.shape)]
+        yield state["encoder"], values, seconds, lengths, *outputs
 
 
 def _score_samples(make: Make) -> Iterator[tuple[Any, ...]]:

@@ -13,6 +13,7 @@ from hybrid.circuits.queries.ops import circuit_evaluate
 from hybrid.circuits.queries.reference import is_bad_weight, where_defined
 from hybrid.circuits.queries.semirings import QUESTIONS, Answer
 from hybrid.core import choice as choices
+from hybrid.runtime import private
 
 _WITH_FREE_VARIABLES = ("count", "flows", "best")  # the questions that need no program over every variable
 
@@ -59,17 +60,16 @@ def differentiable(layout: Layout, true: Tensor, false: Tensor, question: str) -
     if false is true:  # torch.compile mistakes the gradient of a tensor that is passed twice
         false = false.clone()
     asked = QUESTIONS[question]
-    if not asked.logs or (layout.num_roots is not None and not asked.asks_one_root):
-        return _Totals.apply(true, false, layout, question)
-    return _OneRoot.apply(true, false, layout, question)
-
-
-def _backend() -> str:
-    """That of the forward pass, for the backward pass."""
+    node = _Totals if not asked.logs or (layout.num_roots is not None and not asked.asks_one_root) else _OneRoot
     if torch.compiler.is_compiling():  # which may be just because another thread compiles
-        return "ptx"
-    # Inside an autograd Function, `current` searches the stack for a checkpoint.
-    request = choices.request(choices.state.choice and choices.current(), circuit_evaluate.name)
+        return node.apply(true, false, layout, question, "ptx")
+    apply = node.apply if private.under_transform() else private.direct_apply(node)
+    return apply(true, false, layout, question, _backend(choices.state.choice and choices.current()))
+
+
+def _backend(choice: str) -> str:
+    """That of the forward pass, for the backward pass."""
+    request = choices.request(choice, circuit_evaluate.name)
     return request.backend if request else "ptx"
 
 
@@ -85,11 +85,11 @@ class _OneRoot(torch.autograd.Function):
     """The forward pass already gives the total's gradient, as its flows or its model."""
 
     @staticmethod
-    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str, backend: str) -> Any:
         asked = "flows" if question == "count" else question
         total, flows = evaluate(layout, true.detach(), false.detach(), asked)
         ctx.save_for_backward(true, false, flows)
-        ctx.layout, ctx.backend = layout, _backend()
+        ctx.layout, ctx.backend = layout, backend
         ctx.flows_vary = asked == "flows"
         if not ctx.flows_vary:
             ctx.mark_non_differentiable(flows)
@@ -110,18 +110,18 @@ class _OneRoot(torch.autograd.Function):
         if by_flows is not None and ctx.flows_vary:  # a variable's two flows sum to 1
             covariances = _in_backward(ctx, true, false, "covariance", by_flows[0] - by_flows[1])
             gradients = covariances if gradients is None else gradients + covariances
-        return (None, None, None, None) if gradients is None else (gradients[0], gradients[1], None, None)
+        return (None,) * 5 if gradients is None else (gradients[0], gradients[1], None, None, None)
 
 
 class _Totals(torch.autograd.Function):
     """The backward pass runs the circuit again, since it depends on each root's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, true: Tensor, false: Tensor, layout: Layout, question: str, backend: str) -> Any:
         totals, nothing = evaluate(layout, true.detach(), false.detach(), question)
         ctx.save_for_backward(true, false)
         ctx.mark_non_differentiable(nothing)
-        ctx.layout, ctx.backend = layout, _backend()
+        ctx.layout, ctx.backend = layout, backend
         ctx.question = "gradient" if QUESTIONS[question].logs else "slopes"
         return totals, nothing
 
@@ -131,7 +131,7 @@ class _Totals(torch.autograd.Function):
         gradients = _in_backward(ctx, true, false, ctx.question, by_totals)
         if ctx.layout.num_roots is None:
             gradients = gradients * by_totals[..., None]
-        return gradients[0], gradients[1], None, None
+        return gradients[0], gradients[1], None, None, None
 
 
 class _RefuseGradient(torch.autograd.Function):

@@ -94,6 +94,13 @@ class _Pass(NamedTuple):
     scratch_bytes: int
     sizes: tuple[int, ...]  # the kernel's parameters from `rows` on
 
+    def prepare(self, device: int) -> Callable[..., None]:
+        shape, kinds = self.shape, "o" * (len(self.kernel.parameters) - len(self.sizes))
+        grid, in_teams = (shape.team_blocks, shape.teams), shape.team_blocks > 1
+        return self.kernel.prepare(
+            device, grid, shape.threads, self.shared_bytes, kinds, self.sizes, cooperative=in_teams
+        )
+
 
 def _pass(call: Call, semiring: Semiring, variant: str, record_bytes: int) -> _Pass:
     job, in_shared, device = job_of(call, semiring), variant == "shared", driver.active.device_of(call.true)
@@ -129,6 +136,7 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
     new_scratch, new_flags = (allocator(device, [size], torch.uint8) for size in (scratch_bytes, rows))
     counters_shape = len(passes), max(each.shape.teams for each in passes), COUNTER_WORDS
     cooperative = any(each.shape.team_blocks > 1 for each in passes)
+    launches = [each.prepare(driver.active.device_of(call.true)) for each in passes]
 
     def launch(*args: Any) -> tuple[Tensor, Tensor]:
         true, false, levels, starts, terms, _, _, _, given, _, schedule, records = args
@@ -139,9 +147,8 @@ def plan(variant: str, *args: Any) -> Callable[..., tuple[Tensor, Tensor]]:
             *(new_flags() if semiring.is_first_try else None, new_scratch() if scratch_bytes else None),
         )
         counters = levels.new_zeros(counters_shape).unbind() if cooperative else (None, None)
-        for (kernel, shape, shared, _, sizes), arrivals in zip(passes, counters, strict=False):
-            blocks, in_teams = (shape.team_blocks, shape.teams), shape.team_blocks > 1
-            kernel.launch(blocks, shape.threads, *tensors, arrivals, *sizes, shared=shared, cooperative=in_teams)
+        for launch_pass, arrivals in zip(launches, counters, strict=False):
+            launch_pass(*tensors, arrivals)
         return totals, answers
 
     return launch

@@ -32,6 +32,8 @@ def _check(*args: Any) -> None:
         raise ValueError(f"question must be one of {', '.join(QUESTIONS)}, not {call.question_name!r}")
     if not all(part.dtype == torch.int32 and part.is_contiguous() for part in (call.levels, call.starts, call.terms)):
         raise TypeError("levels, starts and terms must be contiguous int32 tensors")
+    if not all(part is None or part.is_contiguous() for part in (call.schedule, call.records)):
+        raise TypeError("schedule and records must be contiguous")
     if not (0 < call.value_levels < len(call.levels) and 0 < call.roots <= call.value_nodes < len(call.starts)):
         raise ValueError("value_levels, value_nodes and num_roots must count some of the program's levels and nodes")
     if call.question.draws and call.true.dtype != torch.float64:
