@@ -7,6 +7,7 @@ full. The time is the median of 200 updates, each with new values. The targets a
 
 import statistics
 import time
+from collections.abc import Callable
 
 import numpy as np
 import torch
@@ -19,7 +20,8 @@ from hybrid.htm import AnomalyDetector
 CASES = [*(("novelty", series, 4200, 200) for series in (1, 1024, 8192)), ("default", 1024, 100, 20)]
 
 
-def measure(preset: str, series: int, seen: int, updates: int) -> dict[str, object]:
+def measure(preset: str, series: int, seen: int, updates: int) -> tuple[dict[str, object], Callable[[], object]]:
+    """The row's times, and one more update."""
     random, steps = np.random.default_rng(0), np.arange(seen + updates + 1)
     values = random.normal(0, 0.1, (series, len(steps))) + np.sin(steps * (2 * np.pi / 288))
     seconds = 1.7e9 + 300 * steps
@@ -32,20 +34,21 @@ def measure(preset: str, series: int, seen: int, updates: int) -> dict[str, obje
         scores = detector.update(row, seconds[step : step + 1]).score.cpu().numpy()
         times.append(1e3 * (time.perf_counter() - start))
         assert np.isfinite(scores).all()
+    found = {"ms": statistics.median(times), "95th percentile": float(np.percentile(times, 95))}
+    return {"preset": preset, "series": f"{series:,}", **found}, lambda: detector.update(values[:, -1:], seconds[-1:])
+
+
+def launches(update: Callable[[], object], by_name: bool) -> dict[str, object]:
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        detector.update(values[:, -1:], seconds[-1:]).score.cpu()
+        update()
+        torch.cuda.synchronize()
     kernels = [event for event in profile.key_averages() if event.device_time_total and "Memcpy" not in event.key]
-    ours = {event.key: event.device_time_total / 1e3 for event in kernels if preset == "novelty"}
-    return {
-        "preset": preset,
-        "series": f"{series:,}",
-        "ms": statistics.median(times),
-        "95th percentile": float(np.percentile(times, 95)),
-        "launches": sum(event.count for event in kernels),
-        **{f"`{name}` ms": ms for name, ms in sorted(ours.items())},
-    }
+    each = {f"`{event.key}` ms": event.device_time_total / 1e3 for event in kernels if by_name}
+    return {"launches": sum(event.count for event in kernels), **dict(sorted(each.items()))}
 
 
 def run() -> list[Table]:
     with hybrid.use("ptx"):
-        return [Table("One update", [announced(measure(*case)) for case in CASES])]
+        timed = [measure(*case) for case in CASES]  # all before the profiler, which stays attached to later launches
+        rows = [announced(row | launches(update, row["preset"] == "novelty")) for row, update in timed]
+    return [Table("One update", rows)]

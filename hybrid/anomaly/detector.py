@@ -95,6 +95,9 @@ class AnomalyDetector:
     def _method(self) -> Method:
         return method_of(self.preset)
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes, _state=_writable(attributes["_state"]))
+
     def __repr__(self) -> str:
         return f"AnomalyDetector({len(self._names)} series, {self._method.models} models each, on {self.device})"
 
@@ -202,8 +205,10 @@ class AnomalyDetector:
 
         def advance(start: int) -> Detections:
             counts = None if lengths is None else (lengths - start).clamp(0, step).to(device)
-            given = [(each if rows <= step else each[:, start : start + step]).to(device) for each in (values, seconds)]
-            return method.advance(self._model, self._state, self.seed, Rows(given[0], given[1], counts))
+            given = (values, seconds) if rows <= step else [each[:, start : start + step] for each in (values, seconds)]
+            return method.advance(
+                self._model, self._state, self.seed, Rows(*_moved(given[0], given[1], device), counts)
+            )
 
         if series and 0 < rows <= step and method.allocates_first and device.type == "cuda":
             return advance(0)
@@ -271,6 +276,14 @@ class AnomalyDetector:
             raise checkpoint.CheckpointError(f"cannot load {path}: {error}") from None
         self._model, self._state = model, _writable(state)
         return self
+
+
+def _moved(values: torch.Tensor, seconds: torch.Tensor, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    if device.type == "cuda" and values.is_cpu and seconds.is_cpu:
+        # One copy, which need not be waited for, since no caller can write to its source.
+        values, seconds = torch.stack([values, seconds]).to(device, non_blocking=True).unbind()
+        return values, seconds
+    return values.to(device), seconds.to(device)
 
 
 def _writable(state: State) -> State:

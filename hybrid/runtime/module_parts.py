@@ -29,6 +29,12 @@ class StateHolder(torch.nn.Module):
             self.state.share_memory_()
         return self
 
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        super().__setstate__(attributes)
+        if self.state.is_inference():  # which could not be written outside that mode
+            with torch.inference_mode(False):
+                self.state = self.state.clone()
+
     def get_extra_state(self) -> Tensor:
         """Beside parameters and buffers, this is the one entry that torch.distributed.checkpoint knows."""
         return self.state.detach()

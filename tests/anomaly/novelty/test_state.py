@@ -99,13 +99,14 @@ def test_the_other_presets_give_reasons_too():
     assert [found.why(0, row) for row in (2, 3, 4)] == reasons
 
 
-@pytest.mark.parametrize("way", ["load", "select", "concat", "add", "remove"])
+@pytest.mark.parametrize("way", ["load", "unpickle", "select", "concat", "add", "remove"])
 def test_what_inference_mode_made_learns_outside_it(way, ptx_device, tmp_path):
     values, times = (each[:2, :20] for each in awkward(150))
     whole, first, third = (novelty(series, ptx_device) for series in (2, 1, 3))
     whole.save(tmp_path / "state")
     ways = {
         "load": lambda: AnomalyDetector.load(tmp_path / "state", ptx_device),
+        "unpickle": lambda: pickle.loads(pickle.dumps(whole)),
         "select": lambda: whole.select(whole.names),
         "concat": lambda: AnomalyDetector.concat([whole]),
         "add": lambda: first.add("1") or first,
