@@ -34,8 +34,9 @@ MAIN_BATCH = 128
 BATCHES = [1, MAIN_BATCH, 1024]
 VARIANTS = ["ptx:shared", "ptx:block", "ptx:grid"]
 PLAIN_NOTE = (
-    "KLay is in its eager mode. Our default call validates its weights. The last column is a product of the two"
-    " tables with its gradient: about the least that any step takes on this host."
+    "KLay is in its eager mode. Our default call validates its weights, and has its backward pass in autograd's"
+    " thread, as KLay's does. The last column is a product of the two tables with its gradient: about the least that"
+    " any step takes on this host."
 )
 
 
@@ -93,6 +94,8 @@ def time_case(circuit: Circuit, on_host: Circuit, peer: torch.nn.Module | str, w
 
     plain = beside_klay(ours(case.plain_ms, None), case.plain_ms, steps.klay_step)
     plain["ours, validate=False"] = ours(case.plain_ms, False)
+    with torch.autograd.set_multithreading_enabled(False):
+        plain["ours, in one thread"] = ours(case.plain_ms, None)
     plain["one torch op"] = wall_ms(steps.one_op_step(weights), weights.log_true.device)
     replayed = beside_klay(ours(case.replayed_ms, None), case.replayed_ms, steps.klay_layers_step)
     variants = {}

@@ -12,7 +12,7 @@ from hybrid.circuits.formats import saved
 from hybrid.circuits.layout import Layout
 from hybrid.circuits.queries.evaluation import arguments, differentiable, evaluate
 from hybrid.circuits.queries.semirings import QUESTIONS, SAMPLES_A_ROW
-from hybrid.circuits.queries.validation import check_totals
+from hybrid.circuits.queries.validation import cannot_fail, check_totals, is_long
 from hybrid.runtime.faults import should_validate
 from hybrid.weights.arguments import Data, as_count, as_tensor, check_tables
 from hybrid.weights.table import WeightTable
@@ -164,6 +164,8 @@ class Circuit:
         question = QUESTIONS[name]
         self._check_tables(true, false, question.logs)
         validating = should_validate(validate, true.device)
+        if validating and name == "count" and not possible and is_long(true, len(self._layout.terms)):
+            validating = not cannot_fail(true, false)
         tables = (self._for_each_root(true), self._for_each_root(false)) if question.asks_one_root else (true, false)
         totals, answers = differentiable(self._layout, *tables, name)
         if validating:

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from hybrid import circuits, weights
 from hybrid.circuits import layout
-from hybrid.circuits.queries import reference, shapes
+from hybrid.circuits.queries import reference, shapes, validation
 from tests.circuits.formulas import WRITERS, X1_OR_X2, as_d4, decisions, model_weights, random_models
 
 EXACT = {"rtol": 1e-12, "atol": 1e-12}
@@ -130,7 +130,7 @@ def test_a_repeated_query_variable_leaves_the_table_alone(load_text):
     assert torch.equal(table.log_false, table_of([0.5, 0.5]).log_false)
 
 
-def test_impossible_evidence_is_an_error(load_text, on):
+def test_impossible_evidence_is_an_error(load_text, on, either_check):
     circuit, table = load_text(X1_OR_X2).to(on), table_of([0.5, 0.5], on, evidence=[[1, 0], [-1, -2]])
     with pytest.raises(weights.DataError, match=r"evidence in row \[1\] is impossible"):
         circuit.probability(table, [1])
@@ -140,9 +140,14 @@ def test_impossible_evidence_is_an_error(load_text, on):
     assert circuit.marginals(table.log_true, table.log_false, validate=False).isnan().sum(1).tolist() == [0, 2]
 
 
+@pytest.fixture(params=[validation.LONG_CALL_TERMS, 0], ids=["short", "long"])
+def either_check(request, monkeypatch):
+    monkeypatch.setattr(validation, "LONG_CALL_TERMS", request.param)
+
+
 @pytest.mark.parametrize("weight", [-1, math.inf, math.nan])
 @pytest.mark.parametrize(("text", "column"), [("L 1", 0), ("L 1", 2), ("O 0 0", 1)])
-def test_bad_weights_are_refused(weight, text, column, load_text, on):
+def test_bad_weights_are_refused(weight, text, column, load_text, on, either_check):
     circuit, (true, false) = load_text(f"nnf 1 0 3\n{text}").to(on), torch.ones(2, 2, 3, device=on)
     false[1, column] = weight
     for method in (circuit.log_wmc, circuit.marginals, circuit.mpe):
@@ -151,7 +156,7 @@ def test_bad_weights_are_refused(weight, text, column, load_text, on):
     assert circuit.log_wmc(true.log(), false.log(), validate=False).isnan().tolist() == [False, True]
 
 
-def test_large_logs_are_refused_only_if_their_sum_overflows(load_text, on):
+def test_large_logs_are_refused_only_if_their_sum_overflows(load_text, on, either_check):
     circuit, logs = load_text(X1_OR_X2).to(on), torch.tensor([1e308, 0], dtype=torch.float64, device=on)
     assert circuit.log_wmc(logs, logs) == 1e308
     with pytest.raises(weights.DataError, match="too large"):

@@ -1,4 +1,4 @@
-"""Says why a row has no answer. Every fault shows in the row's total, so a good call reads back only those."""
+"""Says why a row has no answer. Every fault shows in the row's total, so a short call reads back only those."""
 
 import math
 
@@ -6,6 +6,19 @@ import torch
 from torch import Tensor
 
 from hybrid.runtime.faults import DataError
+
+LONG_CALL_TERMS = 1 << 26  # over all rows; about 0.15 ms on an H200
+
+
+def is_long(table: Tensor, terms: int) -> bool:
+    """Whether waiting for a call's totals would cost more than a look at its weights."""
+    return table.numel() * terms > LONG_CALL_TERMS * table.shape[-1]
+
+
+def cannot_fail(log_true: Tensor, log_false: Tensor) -> bool:
+    """Whether no weight is bad, and no log count can overflow."""
+    largest = torch.maximum(log_true.detach(), log_false.detach()).max().item()
+    return (largest + 1) * log_true.shape[-1] < torch.finfo(log_true.dtype).max / 2
 
 
 def check_totals(totals: Tensor, true: Tensor, false: Tensor, logs: bool, possible: bool) -> None:
