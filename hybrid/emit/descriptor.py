@@ -9,7 +9,7 @@ import torch
 
 from hybrid.emit.bindings import INDEX_BITS, Binding
 from hybrid.emit.types import INTEGERS, NUMBERS, STORABLE
-from hybrid.emit.values import EmitError, Step, Value, Variable, constant_of
+from hybrid.emit.values import EmitError, Product, Step, Value, Variable, constant_of
 from hybrid.runtime.strides import dtype_name, round_up
 
 MOST_SHARED_BYTES = 48 * 1024
@@ -171,7 +171,12 @@ class Descriptor:
         return Value(self, dtype, self._open[-1])
 
     def compute(self, op: str, dtype: torch.dtype, *operands: Value, detail: Any = None) -> Value:
-        return self.add(Step(op, (self.new_value(dtype),), operands, detail)).results[0]
+        result = self.new_value(dtype)
+        if op == "mul" and not any(isinstance(each, Variable) for each in operands):
+            result = Product(self, dtype, result.scope)
+            result.factors = operands
+        self.add(Step(op, (result,), operands, detail))
+        return result
 
     def add(self, step: Step) -> Step:
         here = self._open[-1]

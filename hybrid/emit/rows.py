@@ -17,7 +17,7 @@ from hybrid.emit.bindings import VECTOR_BYTES, Binding
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import coordinates, is_aligned, offset
 from hybrid.emit.teams import WARP, Row, Span, Team
-from hybrid.emit.values import Value
+from hybrid.emit.values import Value, fused_sum
 from hybrid.runtime.strides import (
     INT32_LIMIT,
     Operand,
@@ -40,10 +40,11 @@ HELD_BY_A_WARP = 5  # vectors a thread, if a warp then takes the whole row and n
 FEW_ARRAYS = 7  # more would not fit that warp's registers
 WIDEST = 32 * MOST_THREADS  # of a row that is reduced
 TILE = 2048  # of a row that is not, and so can be cut
+AHEAD_BYTES = 4 << 20  # a team with one row asks for the row that far on to be brought into L2
 MOST_ROWS = 256  # that a team adds up: a longer chain of additions would lose accuracy
 
-# From the inputs' rows, the scalars and the team, to the outputs' rows.
-Formula = Callable[[list[Row], list[Value], Team], Sequence[Row]]
+# From a getter of each input's row, the scalars and the team, to the outputs' rows.
+Formula = Callable[[list[Callable[[], Row]], list[Value], Team], Sequence[Row]]
 
 
 class Field(NamedTuple):
@@ -58,7 +59,7 @@ class Array(NamedTuple):
     dtype: torch.dtype
     span: int | None  # None for one value a row
     access: str  # along the row: "vector", "strided", or "index" for the offset itself
-    role: str  # of an input "fixed" or "moving", from row to row; of an output "whole", "partial" or "accumulated"
+    role: str  # of an input "fresh" in each row or "repeated"; of an output "whole", "partial" or "accumulated"
 
 
 class Form(NamedTuple):
@@ -91,6 +92,7 @@ class Job(NamedTuple):
     inner: int
     outer: int
     tiles: int
+    row_bytes: int  # of the fresh inputs
     sums: dict[int, partials.Sum]  # by output: what to do with the partial sums of one slot
     sizes: list[int]  # the trailing parameters, after those that depend on the device
 
@@ -108,7 +110,8 @@ class Job(NamedTuple):
             each *= min(MOST_ROWS, max(1, ceil_div(self.inner, parts * teams)))
         parts, used = ceil_div(self.inner, each), min(teams, self.inner)
         kinds = "t" * (len(form.outputs) + len(form.inputs)) + "s" * len(form.scalars)
-        sizes = [self.inner, each, parts, used, self.tiles, *self.sizes]
+        ahead = teams if form.loops else min(self.inner, AHEAD_BYTES // max(1, self.row_bytes))
+        sizes = [self.inner, each, parts, used, self.tiles, ahead, *self.sizes]
         launch = loading.prepare(describe, form, like, self.outer * parts * self.tiles, kinds, sizes, form.threads)
         if not self.sums:
             return launch
@@ -150,7 +153,9 @@ def arrange(
     team = _team_size(widest if tiles == 1 else TILE, lanes, one_warp)
     step = team * lanes
     spans = [
-        Span(ceil_div(width if tiles == 1 else TILE, step), width % (step if tiles == 1 else TILE) > 0)
+        Span(ceil_div(width, step), width // step)
+        if tiles == 1
+        else Span(ceil_div(TILE, step), 0 if width % TILE else ceil_div(TILE, step))
         for width in widths
     ]
 
@@ -169,7 +174,7 @@ def arrange(
     inner, outer = (
         walk(leading, strides, [d for d in order if (d in inner_dims) == is_inner]) for is_inner in (True, False)
     )
-    roles += ["moving" if any(steps) else "fixed" for steps in inner.strides[len(outputs) :]]
+    roles += ["fresh" if all(steps) else "repeated" for steps in inner.strides[len(outputs) :]]
 
     def array(name: str, field: Field, role: str) -> Array:
         operand, width = field.operand, field.shape[-1]
@@ -195,7 +200,9 @@ def arrange(
     for at, field in enumerate(fields):
         start = sums[at].count * sums[at].length if at in sums else field.operand.offset
         sizes += [start, field.operand.strides[-1], *inner.strides[at], *outer.strides[at]]
-    return Job(form, inner.length, outer.length, tiles, sums, sizes)
+    fresh = [field for field, role in zip(fields, roles, strict=True) if role == "fresh"]
+    row_bytes = sum(field.shape[-1] * field.operand.dtype.itemsize for field in fresh)
+    return Job(form, inner.length, outer.length, tiles, row_bytes, sums, sizes)
 
 
 def _team_size(width: int, lanes: int, one_warp: bool) -> int:
@@ -246,8 +253,8 @@ def describe(form: Form) -> Descriptor:
     def sizes(name: str, count: int) -> list[Value]:
         return [kernel.scalar(f"{name}{at}", form.offsets) for at in range(count)]
 
-    rows, each, parts, used, tiles = (
-        kernel.scalar(n, form.offsets) for n in ("rows", "each", "parts", "used", "tiles")
+    rows, each, parts, used, tiles, ahead = (
+        kernel.scalar(n, form.offsets) for n in ("rows", "each", "parts", "used", "tiles", "ahead")
     )
     widths = sizes("width", len(form.spans))
     inner_sizes, outer_sizes = sizes("inner_size", form.inner_dims - 1), sizes("outer_size", form.outer_dims - 1)
@@ -268,7 +275,7 @@ def describe(form: Form) -> Descriptor:
     first, teams = part * each, form.threads // form.team
     end = (first + each).minimum(rows)
 
-    def starts(these: list[_Place], row: Value) -> list[Value]:
+    def starts(these: list[_Place], row: Value, end: Value = end) -> list[Value]:
         inner = coordinates(row.minimum(end - 1), inner_sizes)  # a spare team repeats the last row
         found = []
         for place in these:
@@ -286,20 +293,19 @@ def describe(form: Form) -> Descriptor:
     }
     with kernel.loop(first, end, teams) if form.loops else contextlib.nullcontext(first) as base:
         row = base + team.number
-        loaded = [_load(team, place, start) for place, start in zip(inputs, starts(inputs, row), strict=True)]
-        if form.loops:
-            kernel.comment("the next row is on its way while this one is reduced")
-            ahead = [place for place in inputs if place.array.role == "moving" and place.array.access == "vector"]
-            for place, start in zip(ahead, starts(ahead, row + teams), strict=True):
-                for column in team.read_columns(place.array.span):
-                    place.binding.prefetch(start + column)
-        results = form.formula(loaded, scalars, team)
+        getters = [_getter(team, place, start) for place, start in zip(inputs, starts(inputs, row), strict=True)]
+        kernel.comment("a later row is on its way while this one is computed")
+        streamed = [place for place in inputs if place.array.role == "fresh" and place.array.access == "vector"]
+        for place, start in zip(streamed, starts(streamed, row + ahead, end if form.loops else rows), strict=True):
+            for column in team.read_columns(place.array.span):
+                place.binding.prefetch(start + column)
+        results = form.formula(getters, scalars, team)
         with kernel.when(row < end):
             for at, (place, result, start) in enumerate(zip(outputs, results, starts(outputs, row), strict=True)):
                 values = [value.for_storing(place.array.dtype) for value in result.values]
                 values *= team.count(place.array.span) // len(values)
                 for total, value in zip(totals.get(at, ()), values, strict=False):
-                    total.set(total + value)
+                    total.set(fused_sum(total, value))
                 if at not in totals:
                     _store(team, place, start, values)
         if form.loops:
@@ -308,6 +314,14 @@ def describe(form: Form) -> Descriptor:
         for at, values in totals.items():  # type: ignore[assignment]
             _store(team, outputs[at], starts([outputs[at]], first)[0], values)
     return kernel
+
+
+def _getter(team: Team, place: _Place, start: Value) -> Callable[[], Row]:
+    """A repeated row is in the cache, so it is loaded at its first use, and takes no registers before."""
+    get = functools.cache(lambda: _load(team, place, start))
+    if place.array.role == "fresh":
+        get()
+    return get
 
 
 def _load(team: Team, place: _Place, start: Value) -> Row:

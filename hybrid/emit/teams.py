@@ -1,5 +1,6 @@
 """The threads that share a row, and how they reduce it."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -7,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from hybrid.emit.descriptor import Descriptor
-from hybrid.emit.values import Value
+from hybrid.emit.values import Product, Value, fused_sum
 
 WARP = 32
 
@@ -19,7 +20,7 @@ class Span(NamedTuple):
     """The rows of one width. A thread holds some neighbouring lanes of each chunk."""
 
     chunks: int
-    is_ragged: bool  # some threads' lanes lie past the end
+    whole_chunks: int  # in the others, some threads' lanes may lie past the end
 
 
 class Row(NamedTuple):
@@ -61,7 +62,9 @@ class Team:
         self.chunks: list[list[tuple[Value, Value | None]]] = []  # by span: each first column, and whether it exists
         for span, width in zip(spans, widths, strict=True):
             columns = [(self.member + chunk * size).fma(lanes, first_column) for chunk in range(span.chunks)]
-            self.chunks.append([(column, column < width if span.is_ragged else None) for column in columns])
+            self.chunks.append(
+                [(its, None if at < span.whole_chunks else its < width) for at, its in enumerate(columns)]
+            )
         self._meetings = 0
 
     def count(self, span: int | None) -> int:
@@ -77,7 +80,9 @@ class Team:
             return row.values[0]
         parts = []
         for chunk, (_, exists) in enumerate(self.chunks[row.span]):
-            part = pairwise(COMBINE[how], row.values[chunk * self.lanes : (chunk + 1) * self.lanes])
+            values = row.values[chunk * self.lanes : (chunk + 1) * self.lanes]
+            is_dot = how == "sum" and isinstance(values[0], Product)
+            part = functools.reduce(fused_sum, values) if is_dot else pairwise(COMBINE[how], values)
             parts.append(part if exists is None else exists.select(part, _identity(how, part.dtype)))
         return pairwise(COMBINE[how], parts)
 

@@ -144,6 +144,19 @@ class Variable(Value):
         self.descriptor.add(Step("set", (), (self, self.descriptor.operand("set", value, self.dtype))))
 
 
+class Product(Value):
+    """The result of a multiplication, which `fused_sum` can do again."""
+
+    __slots__ = ("factors",)
+    factors: tuple[Value, ...]
+
+
+def fused_sum(a: Value, b: Value) -> Value:
+    """a + b, in one step with the multiplication that gave either, whose result is then not rounded."""
+    product, other = (b, a) if isinstance(b, Product) else (a, b)
+    return product.factors[0].fma(product.factors[1], other) if isinstance(product, Product) else a + b
+
+
 def constant_of(op: str, number: Any, dtype: torch.dtype) -> Any:
     if dtype not in REGISTERS:
         raise EmitError(f"{op}: a value cannot be of type {dtype_name(dtype)}")

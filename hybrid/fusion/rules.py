@@ -398,5 +398,10 @@ LOGICAL: dict[str, Rule] = {
 
 RULES = ARITHMETIC | COMPARING | LOGICAL
 
-# Those that only composites.py uses.
-INNER_RULES: dict[str, Rule] = {"binary_cross_entropy": _binary_cross_entropy, "uniform": _uniform, "dropout": _dropout}
+# Those that only composites.py and reductions.py use.
+INNER_RULES: dict[str, Rule] = {
+    "binary_cross_entropy": _binary_cross_entropy,
+    "uniform": _uniform,
+    "dropout": _dropout,
+    "unrounded": _copy,
+}

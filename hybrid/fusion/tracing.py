@@ -122,6 +122,10 @@ class _Traced(Tensor):
         operands = {name: _held(each) for name, each in {"input": self, **others}.items()}
         return _traced(self.recording, self.recording.pointwise(op, operands, self.dtype, self.dtype))
 
+    def unrounded(self, dtype: torch.dtype) -> "_Traced":
+        """As an op's result of that dtype, which keeps its extra digits for the next op."""
+        return _traced(self.recording, self.recording.pointwise("unrounded", {"input": self.symbol}, dtype, self.dtype))
+
     def become(self, result: "_Traced") -> "_Traced":
         if self.is_aliased:
             raise EmitError("an op in place on an argument or a view cannot be fused")
