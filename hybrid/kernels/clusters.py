@@ -97,13 +97,14 @@ class Chunk(NamedTuple):
 
 def plan(
     device: torch.device, shape: Sequence[int], dim: int, operands: Mapping[str, Operand | None],
-    chunks: Sequence[Chunk], attempt: Callable[[rows.Cover], Planned],
+    chunks: Sequence[Chunk], attempt: Callable[[rows.Cover], Planned], narrow_edges: bool = False,
 ) -> Planned | None:  # fmt: skip
     """`attempt` with the last of the `chunks` that suits the width and the GPU, or None if no cluster does."""
     if interpreting() or gpu.info(device).arch < 90:
         return None
     for _, elements, parts in [chunk for chunk in reversed(chunks) if shape[dim] >= chunk.least_width]:
-        cover = rows.cover(shape, dim, operands, rows.Budget(parts, 0, elements, parts, clustered=True))
+        budget = rows.Budget(parts, 0, elements, parts, narrow_edges=narrow_edges, clustered=True)
+        cover = rows.cover(shape, dim, operands, budget)
         if cover.chunks <= MOST_PROGRAMS and not cover.across and cover.fixed["COMPUTE"] == tl.float32:
             with contextlib.suppress(CannotLaunch):
                 return attempt(cover)

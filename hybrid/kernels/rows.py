@@ -82,6 +82,26 @@ def place(tile_row: tl.tensor, chunk: tl.tensor, shape: Shape, TILE: tl.constexp
 
 
 @triton.jit
+def lowered(tile: tl.tuple, tile_rows: tl.tensor, shape: Shape, TILE: tl.constexpr) -> tl.tuple:
+    """The tile that many further down, whose rows must align as these do. A loop then works out the columns once."""
+    down = tile_rows * TILE.rows
+    ahead = down * shape.pitch // VECTOR * VECTOR
+    return [
+        Part(
+            part.row + down,
+            part.column,
+            part.exists & (part.row + down < shape.rows)[:, None],
+            part.start_column,
+            part.start_offset + ahead,
+            part.lane,
+            part.head,
+            part.first,
+        )
+        for part in tile
+    ]
+
+
+@triton.jit
 def _addresses(base: tl.tensor, strides: Steps, shape: Shape, part: Part) -> tl.tensor:
     if strides is None:
         at = base + part.start_offset + part.lane
@@ -107,6 +127,38 @@ def load(
 
 
 @triton.jit
+def fetch_edges(base: tl.tensor, shape: Shape, tile: tl.tuple, TILE: tl.constexpr) -> tl.tensor:
+    """For `load_middle`. Triton pipelines no loads this narrow, so a loop fetches them a turn ahead by itself.
+
+    The edges of several rows would take too many registers for that.
+    """
+    if TILE.edges and TILE.rows == 1:
+        edges = tl.load(_addresses(base, None, shape, tile[TILE.parts]), tile[TILE.parts].exists, 0)
+    else:
+        edges = 0
+    return edges
+
+
+@triton.jit
+def load_middle(
+    base: tl.tensor,
+    edges: tl.tensor,
+    strides: Steps,
+    shape: Shape,
+    tile: tl.tuple,
+    COMPUTE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """The whole tile, given its `edges`."""
+    if TILE.edges and TILE.rows == 1:
+        values = load(base, strides, shape, tile[: TILE.parts], 0, COMPUTE, "")
+        values += (convert(edges, COMPUTE),)
+    else:
+        values = load(base, strides, shape, tile, 0, COMPUTE, "")
+    return values
+
+
+@triton.jit
 def store(base: tl.tensor, strides: Steps, shape: Shape, tile: tl.tuple, values: tl.tuple, EVICT: tl.constexpr) -> None:
     for part in tl.static_range(len(tile)):
         at, value = _addresses(base, strides, shape, tile[part]), convert(values[part], base.dtype.element_ty)
@@ -115,12 +167,7 @@ def store(base: tl.tensor, strides: Steps, shape: Shape, tile: tl.tuple, values:
 
 @triton.jit
 def row_sum(values: tl.tuple) -> tl.tensor:
-    last: tl.constexpr = len(values) - 1
-    if values[last].shape[1] == values[0].shape[1]:
-        total = tl.sum(add_up(values), 1, keep_dims=True)
-    else:  # narrow edges, of one row
-        total = tl.sum(add_up(values[:last]), 1, keep_dims=True) + tl.sum(values[last])
-    return total
+    return tl.sum(add_up(values), 1, keep_dims=True)
 
 
 @triton.jit
@@ -129,17 +176,37 @@ def _add_pairs(a: tl.tensor, b: tl.tensor, other_a: tl.tensor, other_b: tl.tenso
 
 
 @triton.jit
-def two_row_sums(these: tl.tuple, those: tl.tuple) -> tl.tuple:
-    """Behind one set of barriers."""
-    last: tl.constexpr = len(these) - 1
-    if INTERPRETING:  # it runs other reductions than its own an element at a time
-        a, b = row_sum(these), row_sum(those)
-    elif these[last].shape[1] == these[0].shape[1]:
-        a, b = tl.reduce((add_up(these), add_up(those)), 1, _add_pairs, keep_dims=True)
+def _add_fours(
+    a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor, e: tl.tensor, f: tl.tensor, g: tl.tensor, h: tl.tensor
+) -> tl.tuple:
+    return a + e, b + f, c + g, d + h
+
+
+@triton.jit
+def _along_rows(terms: tl.tuple) -> tl.tuple:
+    if INTERPRETING or len(terms) == 1:  # it runs other reductions than its own an element at a time
+        totals = [tl.sum(each, 1) for each in terms]
+    elif len(terms) == 2:
+        totals = tl.reduce(terms, 1, _add_pairs)
     else:
-        a, b = tl.reduce((add_up(these[:last]), add_up(those[:last])), 1, _add_pairs, keep_dims=True)
-        a, b = a + tl.sum(these[last]), b + tl.sum(those[last])
-    return a, b
+        totals = tl.reduce(terms, 1, _add_fours)
+    if terms[0].shape[0] == 1:  # a scalar has no layout, which Triton would convert, or impose on the edges
+        found = [tl.sum(each, 0) for each in totals]
+    else:
+        found = [each[:, None] for each in totals]
+    return found
+
+
+@triton.jit
+def row_sums(tiles: tl.tuple) -> tl.tuple:
+    """Of one, two or four tiles, behind one set of barriers. A tile of one row gives a scalar."""
+    last: tl.constexpr = len(tiles[0]) - 1
+    if tiles[0][last].shape[1] == tiles[0][0].shape[1]:
+        totals = _along_rows([add_up(each) for each in tiles])
+    else:  # narrow edges
+        middles = _along_rows([add_up(each[:last]) for each in tiles])
+        totals = sums(middles, _along_rows([each[last] for each in tiles]))
+    return totals
 
 
 @triton.jit
@@ -184,7 +251,7 @@ def visit(shape: Shape, chunks: int, lag: int, INDEX: tl.constexpr) -> tl.tuple:
 def post(board: tl.tensor, row: tl.tensor, chunk: tl.tensor, chunks: int, statistics: tl.tuple) -> None:
     """Puts a chunk's statistics, each of one element, on the board. A word is -1 until then."""
     for which in tl.static_range(len(statistics)):
-        value = tl.reshape(statistics[which], (1,))
+        value = tl.reshape(tl.broadcast_to(statistics[which], (1, 1)), (1,))
         bits = tl.where(value == value, value, float("nan")).to(board.dtype.element_ty, bitcast=True)
         tl.store(board + (row * len(statistics) + which) * chunks + chunk + tl.arange(0, 1), bits, cache_modifier=".cg")
 
@@ -216,7 +283,7 @@ class Budget(NamedTuple):
     chunk: int
     chunk_parts: int
     fewest_warps: int = 2  # narrow rows share a program
-    narrow_edges: bool = False  # in a tile of one row, the edges' part has 16 lanes. Only the sums take that.
+    narrow_edges: bool = False  # in a tile of one row, the edges' part has 16 lanes. Only `row_sums` takes that.
     clustered: bool = False  # the chunks of a row run as one cluster
 
 

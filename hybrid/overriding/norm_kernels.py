@@ -9,8 +9,16 @@ from torch import Tensor
 
 from hybrid.kernels import rows
 from hybrid.kernels.launch import prepare
-from hybrid.kernels.rows import Shape, load, place, products, row_sum, store, sums
-from hybrid.ops.norms.forward_kernels import FORWARD, WIDE, centre, inverse_deviation, per_column, row_shape
+from hybrid.kernels.rows import Shape, load, place, products, row_sums, store, sums
+from hybrid.ops.norms.forward_kernels import (
+    FORWARD,
+    WIDE,
+    centre,
+    inverse_deviation,
+    per_column,
+    row_shape,
+    sum_of_squares,
+)
 from hybrid.ptx.driver import CannotLaunch
 from hybrid.runtime.strides import Operand, allocator, contiguous_strides
 
@@ -35,9 +43,9 @@ def norm_with_statistics(
     row = tile[0].row[:, None]
     xs = load(x, strides.x, shape, tile, 0, COMPUTE, "")
     if means is not None:
-        xs, mean = centre(xs, row_sum(xs), tile, shape.width, x)
+        xs, mean = centre(xs, row_sums((xs,))[0], tile, shape.width, x)
         tl.store(means + row, mean, row < shape.rows)
-    scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
+    scale = inverse_deviation(sum_of_squares(xs), shape.width, eps)
     tl.store(scales + row, scale, row < shape.rows)
     ys = [value * scale for value in xs]
     if weight is not None:

@@ -10,7 +10,7 @@ from hybrid import ops
 from hybrid.core import dispatch
 from hybrid.core.samples import Make
 from hybrid.kernels import clusters, gpu, launch, rows
-from hybrid.ops.norms import backward_kernels
+from hybrid.ops.norms import backward_plans
 from hybrid.ptx.driver import CannotLaunch
 from tests.accuracy import widened
 from tests.kernels.cards import CARDS
@@ -47,8 +47,8 @@ def test_a_chunks_second_visit_finds_it_in_the_l2_cache(card, mebibytes, device,
     ("arch", "width", "stages"), [(90, 1024, 3), (90, 4096, 3), (90, 8192, 2), (86, 2048, 2), (86, 1024, 1)]
 )
 def test_the_norms_pipeline_is_as_deep_as_shared_memory_allows(arch, width, stages, device, monkeypatch):
-    prepared, x = planned_for(CARDS[arch], backward_kernels, monkeypatch), torch.empty(64, width, device=device)
-    backward_kernels.plan_backward(x, x, x[0], x, 1, 1e-6, False, (torch.float32, None))
+    prepared, x = planned_for(CARDS[arch], backward_plans, monkeypatch), torch.empty(64, width, device=device)
+    backward_plans.plan_backward(x, x, x[0], x, 1, 1e-6, False, (torch.float32, None))
     assert prepared[0]["STAGES"] == stages
 
 

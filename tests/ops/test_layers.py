@@ -85,6 +85,16 @@ def test_partial_and_interleaved_rope_are_transformers(device, family, width, in
     torch.testing.assert_close(ops.rope(*args, interleaved=interleaved), module.apply_rotary_pos_emb(*args))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("width", [4096, 10001])
+def test_layer_norm_of_wide_rows_with_small_and_large_means(width, dtype, device):
+    """Its gradient takes a shortcut up to a mean of 0.38 deviations in float32, and of 3 in 16 bits."""
+    make = Make(device, dtype)
+    for means in ([0, 0.3, -0.35], [0.45, 2.8, -2.9], [0, 3.2, 500]):
+        x = make(9, width) + torch.tensor(means * 3, dtype=dtype, device=device)[:, None]
+        check(ops.layer_norm, x, (width,), make(width), make(width))
+
+
 def test_an_offset_keeps_the_digits_of_a_small_weight(device):
     x, weight = Make(device)(3, 8), torch.full((8,), 2.0**-10, dtype=torch.bfloat16, device=device)
     torch.testing.assert_close(ops.rms_norm(x, [8], weight, offset=1), ops.rms_norm(x, [8]) * (1 + 2.0**-10))

@@ -1,5 +1,7 @@
 """Rows that a cluster of programs holds, and the same rows on a GPU that has no clusters."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -21,13 +23,13 @@ CALLS = {
 
 @pytest.fixture(params=[clusters.MOST_PROGRAMS, 0], ids=["clusters", "none"])
 def clusters_planned(request, monkeypatch, device):
-    """Whether each plan that was made took a cluster, beside whether it should have."""
-    planned, plan = [], clusters.plan
-    wanted = bool(request.param) and torch.cuda.get_device_capability(device) >= (9, 0)
+    """Whether each plan that was made took a cluster, and whether any could."""
+    possible = bool(request.param) and torch.cuda.get_device_capability(device) >= (9, 0)
+    planned, plan = SimpleNamespace(taken=[], possible=possible), clusters.plan
 
     def spy(*args, **options):
         found = plan(*args, **options)
-        planned.append((found is not None) == wanted)
+        planned.taken.append(found is not None)
         return found
 
     monkeypatch.setattr(clusters, "MOST_PROGRAMS", request.param)
@@ -53,8 +55,8 @@ def test_many_wide_rows_agree_with_float64(name, width, dtype, clusters_planned,
     tensors = [tensor.to(dtype, copy=True) for tensor in tensors]
     with hybrid.use("triton"):
         got, again = both_passes(op, tensors), both_passes(op, tensors)
-    assert len(clusters_planned) == (2 if "softmax" in name else 1)
-    assert all(clusters_planned) or (width % 8 and "norm" in name)  # whose edges rule a cluster out
+    may_cluster = not (width % 8 and name == "layer_norm")
+    assert clusters_planned.taken == [clusters_planned.possible and may_cluster] * (2 if "softmax" in name else 1)
     assert all(map(torch.equal, got, again))
     for ours, exact in zip(got, both_passes(op.reference, [tensor.double() for tensor in tensors]), strict=True):
         assert relative_error(ours, exact) < (2e-6 if dtype == torch.float32 else 2e-2)
@@ -67,4 +69,4 @@ def test_chunks_that_are_masked_or_not_finite(op, clusters_planned, device):
     x[2, 39000], x[3, 5], x[4, 20000] = torch.inf, torch.nan, 95
     with hybrid.use("triton"):
         torch.testing.assert_close(op(x, 1), op.reference(x, 1), equal_nan=True)
-    assert clusters_planned == [True]
+    assert clusters_planned.taken == [clusters_planned.possible]

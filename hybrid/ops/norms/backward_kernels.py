@@ -7,40 +7,36 @@ A row that is too wide for one program goes to a cluster. Without one it is read
 and once they are merged.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from hybrid.kernels import clusters, gpu, numeric, rows
-from hybrid.kernels.clusters import Chunk, await_mailboxes, exchange, open_mailbox
-from hybrid.kernels.launch import Launch, prepare, with_most_stages
-from hybrid.kernels.rows import Budget, Shape, load, place, products, store, sums, two_row_sums
+from hybrid.kernels import numeric
+from hybrid.kernels.clusters import await_mailboxes, exchange, open_mailbox
+from hybrid.kernels.rows import (
+    Shape,
+    fetch_edges,
+    load,
+    load_middle,
+    lowered,
+    place,
+    products,
+    row_sums,
+    store,
+    sums,
+)
 from hybrid.ops.norms.forward_kernels import (
-    as_rows,
     centre,
     chunk_lengths,
     inverse_deviation,
-    less,
     merge_moments,
     per_column,
     plus,
-    row_shape,
-    with_copies,
 )
-from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div
 
-BACKWARD = Budget(parts=4, widest=8192, chunk=2048, chunk_parts=2, fewest_warps=4, narrow_edges=True)
-# For aligned rows of these widths, fewer parts give each program one row, and twice as many warps fit.
-ONE_ROW_WIDTHS = range(1025, 4096)
-# rms_norm's rows fit up to here, if the weights are read anew for each use rather than kept.
-LEAN_WIDTHS = range(8193, 16385)
-CLUSTER_CHUNKS = (Chunk(8193, 2048, 4), Chunk(16385, 4096, 4), Chunk(65537, 8192, 4))
-STAGES = 3  # rows on their way into shared memory
-_SHARE_ROWS, _SHARE_COLUMNS = 256, 16  # a tile of `add_up_shares`, the same for any number of rows
+# From here on, one round of barriers gives all of a row's sums, and only a row with a large mean needs another.
+RAW_MOMENTS_WIDTH = tl.constexpr(2048)
 
 
 class Moments(NamedTuple):
@@ -69,17 +65,41 @@ class Shares(NamedTuple):
 
 
 @triton.jit
+def _is_nearly_centred(squares: tl.tensor, of_mean: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Whether a row's sum of squares, less the part that its mean makes, keeps the digits that `x` can show."""
+    most: tl.constexpr = 0.125 if x.dtype.element_ty.primitive_bitwidth > 16 else 0.9
+    return (of_mean <= most * squares) & (squares < numeric.INF)
+
+
+@triton.jit
 def _moments(
-    xs: tl.tuple, weighted: tl.tuple, tile: tl.tuple, count: tl.tensor, x: tl.tensor, CENTRED: tl.constexpr
+    xs: tl.tuple,
+    weighted: tl.tuple,
+    tile: tl.tuple,
+    count: tl.tensor,
+    x: tl.tensor,
+    CENTRED: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tl.tuple:
-    """x's deviations, and the Moments."""
-    if CENTRED:
-        x_total, total = two_row_sums(xs, weighted)
-        xs, mean = centre(xs, x_total, tile, count, x)
+    """x less some number, the mean of that, and the Moments."""
+    if not CENTRED:
+        squares, dot = row_sums((products(xs, xs), products(xs, weighted)))
+        mean, total, left = 0.0, 0.0, 0.0
+    elif TILE.rows == 1 and TILE.parts * TILE.columns >= RAW_MOMENTS_WIDTH:
+        squares, dot, x_total, total = row_sums((products(xs, xs), products(xs, weighted), xs, weighted))
+        mean = x_total / tl.maximum(count, 1)
+        if _is_nearly_centred(squares, mean * x_total, x):
+            squares, dot, left = squares - mean * x_total, dot - mean * total, mean
+        else:
+            xs, mean = centre(xs, x_total, tile, count, x)
+            squares, dot = row_sums((products(xs, xs), products(xs, weighted)))
+            left = tl.zeros_like(mean)
     else:
-        mean, total = 0.0, 0.0
-    squares, dot = two_row_sums(products(xs, xs), products(xs, weighted))
-    return xs, Moments(squares, dot, mean, total)
+        x_total, total = row_sums((xs, weighted))
+        xs, mean = centre(xs, x_total, tile, count, x)
+        squares, dot = row_sums((products(xs, xs), products(xs, weighted)))
+        left = 0.0
+    return xs, left, Moments(squares, dot, mean, total)
 
 
 @triton.jit
@@ -103,6 +123,7 @@ def _factors(moments: Moments, width: int, eps: tl.tensor) -> Factors:
 @triton.jit
 def _gradient(
     xs: tl.tuple,
+    left: tl.tensor,
     grads: tl.tuple,
     weights: tl.tuple,
     factors: Factors,
@@ -110,10 +131,10 @@ def _gradient(
     tile: tl.tuple,
     CENTRED: tl.constexpr,
 ) -> tl.tuple:
-    """dx from x's deviations, and the Shares with this tile added."""
+    """dx, and the Shares with this tile added. x's deviations are `xs` less `left`."""
     dxs, for_weight, for_bias = (), (), ()
     for part in tl.static_range(len(xs)):
-        normed = xs[part] * factors.scale
+        normed = (xs[part] - left if CENTRED else xs[part]) * factors.scale
         if CENTRED and normed.shape[1] == 1:  # a row of one: `shift` must cancel this, which a fused product would not
             dx = numeric.rounded_product(grads[part], weights[part]) - normed * factors.slope
         else:
@@ -169,6 +190,24 @@ def _settle(
 
 
 @triton.jit
+def _read(
+    x: tl.tensor,
+    grad: tl.tensor,
+    edges: tl.tuple,
+    strides: tl.tuple,
+    shape: Shape,
+    tile: tl.tuple,
+    following: tl.tuple,
+    COMPUTE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tuple:
+    """A tile of each, given their edges, and the edges of the `following` tile."""
+    xs = load_middle(x, edges[0], strides.x, shape, tile, COMPUTE, TILE)
+    grads = load_middle(grad, edges[1], strides.grad, shape, tile, COMPUTE, TILE)
+    return xs, grads, (fetch_edges(x, shape, following, TILE), fetch_edges(grad, shape, following, TILE))
+
+
+@triton.jit
 def chunk_moments(
     out: tl.tensor,
     x: tl.tensor,
@@ -184,17 +223,16 @@ def chunk_moments(
     INDEX: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    group, groups, chunk, _, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
+    group, groups, chunk, home, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
+    edges = fetch_edges(x, shape, home, TILE), fetch_edges(grad, shape, home, TILE)
     for step in tl.range(group, shape.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
-        tile = place(row, chunk, shape, TILE)
-        xs, grads = (
-            load(x, strides.x, shape, tile, 0, COMPUTE, ""),
-            load(grad, strides.grad, shape, tile, 0, COMPUTE, ""),
-        )
-        moments = _moments(xs, products(grads, weights), tile, chunk_lengths(row, chunk, shape, TILE), x, CENTRED)[1]
+        tile, following = lowered(home, row - group, shape, TILE), lowered(home, row - group + groups, shape, TILE)
+        xs, grads, edges = _read(x, grad, edges, strides, shape, tile, following, COMPUTE, TILE)
+        count = chunk_lengths(group, chunk, shape, TILE)
+        moments = _moments(xs, products(grads, weights), tile, count, x, CENTRED, TILE)[2]
         for which in tl.static_range(2 + 2 * CENTRED):
-            tl.store(out + (row * 4 + which) * chunks + chunk + tl.zeros((1, 1), INDEX), moments[which])
+            tl.store(out + (row * 4 + which) * chunks + chunk, moments[which])
 
 
 @triton.jit
@@ -240,39 +278,36 @@ def norm_backward(
     group, groups, chunk, home, weights = _settle(weight, shape, chunks, OFFSET, COMPUTE, INDEX, TILE)
     zeros = [tl.zeros(part.exists.shape, COMPUTE) for part in home]
     shares, width, turn = Shares(zeros, zeros), shape.width, 0
+    edges = fetch_edges(x, shape, home, TILE), fetch_edges(grad, shape, home, TILE)
     if TILE.clustered:
         mailbox = open_mailbox()
         await_mailboxes()
     for step in tl.range(group, (shape.rows + TILE.rows - 1) // TILE.rows, groups, num_stages=STAGES):
         row = tl.cast(step, INDEX)
-        tile = place(row, chunk, shape, TILE)
-        xs, grads = (
-            load(x, strides.x, shape, tile, 0, COMPUTE, ""),
-            load(grad, strides.grad, shape, tile, 0, COMPUTE, ""),
-        )
+        tile, following = lowered(home, row - group, shape, TILE), lowered(home, row - group + groups, shape, TILE)
+        xs, grads, edges = _read(x, grad, edges, strides, shape, tile, following, COMPUTE, TILE)
         if known is None:
             if LEAN:
                 early = plus(_reread(weight, tile, width, COMPUTE, "evict_last"), OFFSET)
             else:
                 early = weights
-            count = chunk_lengths(row, chunk, shape, TILE) if TILE.clustered else width
-            xs, moments = _moments(xs, products(grads, early), tile, count, x, CENTRED)
+            count = chunk_lengths(group, chunk, shape, TILE) if TILE.clustered else width
+            xs, left, moments = _moments(xs, products(grads, early), tile, count, x, CENTRED, TILE)
             if TILE.clustered:
                 own_mean, turn = moments.mean, turn + 1
                 by_chunk = exchange(mailbox, turn - 1, moments, chunks, TILE.chunks)
-                moments = _merged(Moments(*by_chunk), row, shape, CENTRED, TILE)
+                moments = _merged(Moments(*by_chunk), group, shape, CENTRED, TILE)
                 if CENTRED:
-                    xs = [value + (own_mean - moments.mean) for value in xs]
+                    left += moments.mean - own_mean
             factors = _factors(moments, width, eps)
         else:
             factors = Factors(*[tl.load(known + row * 4 + which) for which in (0, 1, 2, 3)])
-            if CENTRED:
-                xs = less(xs, factors.mean, tile)
+            left = factors.mean
         if LEAN:
             late = plus(_reread(weight, tile, width, COMPUTE, ""), OFFSET)
         else:
             late = weights
-        dxs, shares = _gradient(xs, grads, late, factors, shares, tile, CENTRED)
+        dxs, shares = _gradient(xs, left, grads, late, factors, shares, tile, CENTRED)
         if extra is not None:
             dxs = sums(dxs, load(extra, strides.extra, shape, tile, 0, COMPUTE, ""))
         store(out, strides.out, shape, tile, dxs, "")
@@ -312,116 +347,3 @@ def add_up_shares(
         _add_up_shares(for_weight, weight_shares, count, width, ROWS, COLUMNS)
     if for_bias is not None:
         _add_up_shares(for_bias, bias_shares, count, width, ROWS, COLUMNS)
-
-
-def _budget(width: int, centred: bool) -> Budget:
-    if width % 8 == 0 and width in ONE_ROW_WIDTHS:
-        return BACKWARD._replace(parts=2)
-    if width % 8 == 0 and width in LEAN_WIDTHS and not centred:
-        return BACKWARD._replace(widest=LEAN_WIDTHS[-1])
-    return BACKWARD
-
-
-def _stages(device: torch.device, tile_bytes: int) -> int:
-    """So that two programs share a multiprocessor, with room for their sums: 96 KiB of tiles each on an H100."""
-    room = gpu.info(device).max_shared * 3 // 7 // 4096 * 4096
-    return min(STAGES, 1 + room // tile_bytes)
-
-
-def _plan_sweep(
-    cover: rows.Cover, share_types: list[torch.dtype | None], x: Tensor, grad: Tensor, extra: Tensor | None,
-    weight: Tensor | None, eps: float, centred: bool, offset: float,
-) -> tuple[Launch, int]:  # fmt: skip
-    """A launch that takes `norm_backward`'s tensors up to the weight, and how many shares it writes."""
-    device, height, edges, shape = x.device, cover.tile.rows.value, cover.tile.edges.value, cover.shape
-    period = max(1, 8 // height) if edges else 1  # rows that many apart are aligned alike
-    groups = 0
-
-    def programs(at_once: int) -> int:
-        nonlocal groups
-        groups = min(cover.tiles, max(1, at_once // cover.chunks // period) * period)
-        return groups * cover.chunks
-
-    lean = cover.chunks == 1 and shape.width in LEAN_WIDTHS and weight is not None
-    stages = 1 if lean else _stages(device, cover.chunk_bytes * height)
-    options: dict[str, Any] = {"warps": cover.warps, "CENTRED": centred, "OFFSET": offset, **cover.fixed}
-    options["cluster"] = cover.cluster
-
-    def pipelined(kernel: Any, examples: list[Any], **own: Any) -> Launch:
-        return with_most_stages(
-            stages, lambda depth: prepare(kernel, device, programs, examples, STAGES=depth, **options, **own)
-        )
-
-    wide = accumulator(x.dtype, grad.dtype) if cover.chunks > cover.cluster else None
-    sweep = pipelined(norm_backward, [x.dtype, *share_types, x, grad, extra, weight, wide, eps], LEAN=lean)
-    count = min(shape.rows, groups * height) if edges else groups
-    if wide is None:
-        return lambda *tensors: sweep(*tensors, None, eps), count
-
-    summarise = pipelined(chunk_moments, [wide, x, grad, weight])
-    merging: dict[str, Any] = {name: options[name] for name in ("shape", "chunks", "CENTRED", "TILE")}
-    merge = prepare(row_factors, device, shape.rows, [wide, wide, eps], warps=1, **merging)
-    new_moments, new_factors = (allocator(device, [shape.rows, 4, each], wide) for each in (cover.chunks, 1))
-
-    def launch(
-        out: Tensor, weight_shares: Any, bias_shares: Any, x: Tensor, grad: Tensor, extra: Any, weight: Any
-    ) -> None:
-        moments, factors = new_moments(), new_factors()
-        summarise(moments, x, grad, weight)
-        merge(factors, moments, eps)
-        sweep(out, weight_shares, bias_shares, x, grad, extra, weight, factors, eps)
-
-    return launch, count
-
-
-def plan_backward(
-    grad: Tensor, x: Tensor, weight: Tensor | None, extra: Tensor | None, dims: int, eps: float, centred: bool,
-    wanted: tuple[torch.dtype | None, torch.dtype | None], offset: float = 0,
-) -> Callable[..., Any]:  # fmt: skip
-    """A function of (x, grad, extra, weight). It returns dx, then the `wanted` gradients of the weight and the bias."""
-    device, shape, eps, wide = x.device, row_shape(x, dims), float(eps), accumulator(x.dtype)
-    new_dx = allocator(device, x.shape, x.dtype)
-    new_dw, new_db = (allocator(device, x.shape[x.dim() - dims :], each) if each else type(None) for each in wanted)
-
-    def present(*results: Tensor | None) -> Any:
-        return tuple([result for result in results if result is not None]) if any(wanted) else results[0]
-
-    def plan(x: Tensor, grad: Tensor, extra: Tensor | None, weight: Tensor | None) -> Callable[..., Any]:
-        inputs = {"x": x, "grad": grad, "extra": extra}
-        operands = {name: None if each is None else as_rows(each, dims) for name, each in inputs.items()}
-        operands["out"], share_types = Operand.new(x.dtype, shape), [each and wide for each in wanted]
-
-        def plan_sweep(cover: rows.Cover) -> tuple[Launch, int]:
-            return _plan_sweep(cover, share_types, x, grad, extra, weight, eps, centred, offset)
-
-        cover = rows.cover(shape, len(shape) - 1, operands, _budget(shape[-1], centred))
-        # With edges, the groups come in eights, and so many clusters rarely fill a GPU.
-        chunks = CLUSTER_CHUNKS if cover.chunks > 1 and not cover.tile.edges.value else ()
-        sweep, count = clusters.plan(device, shape, len(shape) - 1, operands, chunks, plan_sweep) or plan_sweep(cover)
-        new_weight_shares, new_bias_shares = (
-            allocator(device, [count, shape[-1]], wide) if each else type(None) for each in wanted
-        )
-        height, columns = (_SHARE_ROWS, _SHARE_COLUMNS) if device.type == "cuda" else (4, 1024)  # for the interpreter
-        programs = ceil_div(shape[-1], columns) if any(wanted) else 0
-        options: dict[str, Any] = {"count": count, "width": shape[-1], "ROWS": height, "COLUMNS": columns}
-        add_up = prepare(add_up_shares, device, programs, [*wanted, *share_types], warps=8, **options)
-
-        def run(x: Tensor, grad: Tensor, extra: Tensor | None, weight: Tensor | None) -> Any:
-            dx, dw, db, weight_shares, bias_shares = (
-                new_dx(),
-                new_dw(),
-                new_db(),
-                new_weight_shares(),
-                new_bias_shares(),
-            )
-            sweep(dx, weight_shares, bias_shares, x, grad, extra, weight)
-            add_up(dw, db, weight_shares, bias_shares)
-            return present(dx, dw, db)
-
-        return run
-
-    if not x.numel():
-        return lambda *tensors: present(
-            *(None if new is None else new.zero_() for new in (new_dx(), new_dw(), new_db()))
-        )
-    return with_copies(plan, [x, grad, extra], [weight], dims)

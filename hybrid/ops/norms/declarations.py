@@ -148,7 +148,7 @@ def _plan_backward(
     grad: Tensor, x: Tensor, weight: Vector, extra: Tensor | None, dims: int, eps: float, centred: bool,
     weight_dtype: torch.dtype | None, bias_dtype: torch.dtype | None, offset: float,
 ) -> Callable[..., Any]:  # fmt: skip
-    from hybrid.ops.norms.backward_kernels import plan_backward
+    from hybrid.ops.norms.backward_plans import plan_backward
 
     run = plan_backward(grad, x, weight, extra, dims, eps, centred, (weight_dtype, bias_dtype), offset)
     return lambda grad, x, weight, extra, *options: run(x, grad, extra, weight)

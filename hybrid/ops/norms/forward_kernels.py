@@ -21,7 +21,7 @@ from hybrid.kernels.rows import (
     place,
     post,
     products,
-    row_sum,
+    row_sums,
     store,
     sums,
     visit,
@@ -31,6 +31,7 @@ from hybrid.runtime.strides import Operand, allocator, ceil_div, walk
 
 FORWARD = Budget(parts=4, widest=32768, chunk=4096, chunk_parts=4)
 WIDE = FORWARD._replace(parts=8, chunk_parts=8, narrow_edges=True)  # beyond 4,096: fewer warps at each barrier
+WIDE_CENTRED = WIDE._replace(widest=16384)  # a program alone on its multiprocessor would idle at its two sums
 _SHIFT_BLOCK = 1024
 
 
@@ -104,9 +105,14 @@ def centre(xs: tl.tuple, total: tl.tensor, tile: tl.tuple, count: tl.tensor, x: 
     mean = divide(total, tl.full(total.shape, 1, total.dtype) * tl.maximum(count, 1))
     xs = less(xs, mean, tile)
     if x.dtype.element_ty.primitive_bitwidth > 16:  # a large mean's rounding would show
-        rest = row_sum(xs) / tl.maximum(count, 1)
+        rest = row_sums((xs,))[0] / tl.maximum(count, 1)
         xs, mean = less(xs, rest, tile), mean + rest
     return xs, mean
+
+
+@triton.jit
+def sum_of_squares(xs: tl.tuple) -> tl.tensor:
+    return row_sums((products(xs, xs),))[0]
 
 
 @triton.jit
@@ -194,8 +200,8 @@ def norm_forward(
         if total is not None:
             store(total, strides.out, shape, tile, xs, "")
         if CENTRED:
-            xs = centre(xs, row_sum(xs), tile, shape.width, x)[0]
-        scale = inverse_deviation(row_sum(products(xs, xs)), shape.width, eps)
+            xs = centre(xs, row_sums((xs,))[0], tile, shape.width, x)[0]
+        scale = inverse_deviation(sum_of_squares(xs), shape.width, eps)
         store(out, strides.out, shape, tile, _scaled(xs, scale, weight, bias, tile, shape, OFFSET, TILE), "")
     else:
         row, chunk, first = visit(shape, chunks, lag, INDEX)
@@ -203,10 +209,11 @@ def norm_forward(
         if first:
             ahead = _summed(x, residual, total, strides, shape, tile, COMPUTE, "")
             if CENTRED:
-                ahead, own_mean = centre(ahead, row_sum(ahead), tile, chunk_lengths(row, chunk, shape, TILE), x)
-                post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)), own_mean))
+                count = chunk_lengths(row, chunk, shape, TILE)
+                ahead, own_mean = centre(ahead, row_sums((ahead,))[0], tile, count, x)
+                post(board, row, chunk, chunks, (sum_of_squares(ahead), own_mean))
             else:
-                post(board, row, chunk, chunks, (row_sum(products(ahead, ahead)),))
+                post(board, row, chunk, chunks, (sum_of_squares(ahead),))
         else:
             words = look(board, row, chunks, 1 + CENTRED, TILE)
             xs = _summed(x, residual, total, strides, shape, tile, COMPUTE, LAST_USE)
@@ -293,7 +300,8 @@ def plan_forward(
             "residual": None if residual is None else as_rows(residual, dims),
             "out": Operand.new(dtype, shape),
         }
-        cover = rows.cover(shape, len(shape) - 1, operands, WIDE if shape[-1] > 4096 else FORWARD)
+        budget = FORWARD if shape[-1] <= 4096 else WIDE_CENTRED if centred else WIDE
+        cover = rows.cover(shape, len(shape) - 1, operands, budget)
         copy = _plan_copies(weight, bias, shape[-1]) if cover.tile.edges.value else None
         vectors = [each.dtype if copy and each is not None else each for each in (weight, bias)]
         examples: list[Example] = [dtype, None if residual is None else dtype, x, residual, *vectors, eps]
