@@ -26,7 +26,7 @@ LAYERS, WIDTH, HEADS, HIDDEN, BATCH, TOKENS = 6, 1024, 16, 4096, 32, 256
 F32, BF16 = torch.float32, torch.bfloat16
 # (what the user writes, the inputs' shapes, dtype, whether with backward, our op), at the thresholds and well above
 TAKEN = [
-    ("x @ y", [(1024, 1024), (1024, 1024)], F32, False, "gemm"),
+    ("x @ y", [(2048, 1024), (1024, 1024)], F32, False, "gemm"),
     ("F.linear(x, y, z)", [(8192, 1024), (4096, 1024), (4096,)], F32, True, "gemm"),
     ("torch.mm(x, y, out=z)", [(4096, 512), (512, 4096), (4096, 4096)], F32, False, "gemm"),
     ("x.softmax(-1)", [(32768, 256)], F32, False, "softmax"),

@@ -22,10 +22,11 @@ _HIDES_THE_HOST = 32 << 20
 _LEAST_MATRIX = 250 * 128 * 4  # none smaller suits gemm, so one look dismisses a small product
 
 THRESHOLDS = {
-    # gemm.md: 1.32x at 1024 cubed, and 2x from 4096. gemm's own `suits` adds the GPU, and sides that fill it.
-    "product": Threshold(_LEAST_MATRIX, _from(128), terms=2**30),
+    # gemm.md: 2x from 4096 cubed. At 1024, the host's time eats the gain.
+    # gemm's own `suits` adds the GPU, and sides that fill it.
+    "product": Threshold(_LEAST_MATRIX, _from(128), terms=2**31),
     # A copy to out=, or an activation, moves 8 more bytes for each result. At k = 512 that is a quarter of the gain.
-    "product and a pass": Threshold(_LEAST_MATRIX, _from(512), terms=2**30),
+    "product and a pass": Threshold(_LEAST_MATRIX, _from(512), terms=2**31),
     # kernels.md: 1.7x to 2.8x with backward, over these widths.
     "softmax": Threshold(_HIDES_THE_HOST, range(256, 262144 + 1)),
     # kernels.md: 1.5x to 3.4x with backward. A wider row leaves the registers, and gains less.

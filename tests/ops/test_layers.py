@@ -95,6 +95,12 @@ def test_layer_norm_of_wide_rows_with_small_and_large_means(width, dtype, device
         check(ops.layer_norm, x, (width,), make(width), make(width))
 
 
+def test_layer_norm_of_one_element_has_a_gradient_of_exactly_0(device):
+    make = Make(device)
+    x = make(50, 1).requires_grad_()
+    assert not torch.autograd.grad(ops.layer_norm(x, (1,), make(1), make(1)), x, make(50, 1))[0].any()
+
+
 def test_an_offset_keeps_the_digits_of_a_small_weight(device):
     x, weight = Make(device)(3, 8), torch.full((8,), 2.0**-10, dtype=torch.bfloat16, device=device)
     torch.testing.assert_close(ops.rms_norm(x, [8], weight, offset=1), ops.rms_norm(x, [8]) * (1 + 2.0**-10))

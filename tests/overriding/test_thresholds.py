@@ -21,8 +21,8 @@ class Planned(Exception):
 @pytest.mark.parametrize(
     ("call", "shape", "op"),
     [
-        (lambda x: x @ x, (1024, 1024), "gemm"),
-        (lambda x: torch.mm(x, x.t(), out=x.new_empty(1024, 1024)), (1024, 1024), "gemm"),
+        (lambda x: x @ x, (1536, 1536), "gemm"),
+        (lambda x: torch.mm(x, x.t(), out=x.new_empty(1536, 1536)), (1536, 1536), "gemm"),
         (lambda x: x @ x, (64, 64), None),
         (lambda x: x.softmax(1), (8192, 1024), "softmax"),
         (lambda x: x.softmax(1), (64, 1024), None),

@@ -135,12 +135,12 @@ def _gradient(
     dxs, for_weight, for_bias = (), (), ()
     for part in tl.static_range(len(xs)):
         normed = (xs[part] - left if CENTRED else xs[part]) * factors.scale
-        if CENTRED and normed.shape[1] == 1:  # a row of one: `shift` must cancel this, which a fused product would not
-            dx = numeric.rounded_product(grads[part], weights[part]) - normed * factors.slope
-        else:
+        if not CENTRED:
             dx = grads[part] * weights[part] - normed * factors.slope
-        if CENTRED:
-            dx -= factors.shift
+        elif normed.shape[1] > 1:
+            dx = grads[part] * weights[part] - normed * factors.slope - factors.shift
+        else:  # in a row of one the other terms cancel, which they would not once the compiler has fused them
+            dx = normed * factors.slope
         dxs += (dx * factors.scale,)
         if tile[part].exists.shape[0] > 1:  # rows past the end are 0 / 0 if eps is 0
             normed = tl.where(tile[part].exists, normed, 0)
