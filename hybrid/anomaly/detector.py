@@ -19,6 +19,7 @@ from hybrid.anomaly.surprise import SurpriseMethod
 from hybrid.htm import capacity, checkpoint
 from hybrid.htm.inputs import Device, device_of
 from hybrid.htm.modules import Model
+from hybrid.runtime.module_parts import writable
 
 _KIND = "AnomalyDetector"
 # Model steps in one piece of a call. Each takes up to 2 KB while it is encoded.
@@ -96,7 +97,8 @@ class AnomalyDetector:
         return method_of(self.preset)
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
-        vars(self).update(attributes, _state=_writable(attributes["_state"]))
+        vars(self).update(attributes)
+        self._state.update(_writable(self._state))  # in place, since a shallow copy shares it, as it does the model
 
     def __repr__(self) -> str:
         return f"AnomalyDetector({len(self._names)} series, {self._method.models} models each, on {self.device})"
@@ -287,9 +289,7 @@ def _moved(values: torch.Tensor, seconds: torch.Tensor, device: torch.device) ->
 
 
 def _writable(state: State) -> State:
-    """Kernels write it in place, which torch refuses outside inference mode for a tensor that was made inside."""
-    with torch.inference_mode(False):
-        return {key: tensor.clone() if tensor.is_inference() else tensor for key, tensor in state.items()}
+    return {key: writable(tensor) for key, tensor in state.items()}
 
 
 def _choose_device(device: Device) -> torch.device:

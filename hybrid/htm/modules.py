@@ -16,7 +16,7 @@ from hybrid.htm.inputs import Device
 from hybrid.htm.invariants import check_state
 from hybrid.htm.layout import Spec, state_layout, work_layout
 from hybrid.runtime import checkpointing, private
-from hybrid.runtime.module_parts import StateHolder
+from hybrid.runtime.module_parts import StateHolder, writable
 
 Integers = Tensor | Sequence[int]
 
@@ -87,8 +87,7 @@ class Model(Streams):
     @classmethod
     def _from_state(cls, config: Config, state: Tensor) -> Self:
         model = cls.__new__(cls)
-        with torch.inference_mode(False):
-            model._adopt(config, state.clone() if state.is_inference() else state)
+        model._adopt(config, writable(state))
         return model
 
     @classmethod

@@ -11,6 +11,12 @@ from hybrid.runtime.probes import expect, part
 _EXTRA_STATE = "_extra_state"  # the key of `get_extra_state` in a state dict
 
 
+def writable(tensor: Tensor) -> Tensor:
+    """`tensor`, or a copy of it if it was made in inference mode: outside that, torch refuses to write to it."""
+    with torch.inference_mode(False):
+        return tensor.clone() if tensor.is_inference() else tensor
+
+
 class StateHolder(torch.nn.Module):
     """A module whose `state` moves and is saved as a buffer is, but is not one, and keeps its dtype and content."""
 
@@ -31,9 +37,7 @@ class StateHolder(torch.nn.Module):
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         super().__setstate__(attributes)
-        if self.state.is_inference():  # which could not be written outside that mode
-            with torch.inference_mode(False):
-                self.state = self.state.clone()
+        self.state = writable(self.state)
 
     def get_extra_state(self) -> Tensor:
         """Beside parameters and buffers, this is the one entry that torch.distributed.checkpoint knows."""
