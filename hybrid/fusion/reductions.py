@@ -182,14 +182,14 @@ def _layer_norm(input: Any, normalized_shape: Any, weight: Any = None, bias: Any
     centred = x - _row_mean(x)
     result = centred * (_row_mean(centred.square()) + eps).rsqrt()
     result = result if weight is None else result * weight
-    return (result if bias is None else result + bias).unrounded(autocast_dtype(input.dtype))
+    return (result if bias is None else result + bias).apply_rule("unrounded", autocast_dtype(input.dtype))
 
 
 def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
     x = _normalized("rms_norm", input, normalized_shape, weight)
     result = x * (_row_mean(x.square()) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
     dtype = autocast_dtype(input.dtype) if private.rms_norm_autocasts else input.dtype
-    return (result if weight is None else result * weight).unrounded(dtype)
+    return (result if weight is None else result * weight).apply_rule("unrounded", dtype)
 
 
 def at_columns(input: Any, index: Any) -> Any:

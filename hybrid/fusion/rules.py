@@ -403,5 +403,5 @@ INNER_RULES: dict[str, Rule] = {
     "binary_cross_entropy": _binary_cross_entropy,
     "uniform": _uniform,
     "dropout": _dropout,
-    "unrounded": _copy,
+    "unrounded": _copy,  # a cast that keeps its extra digits for the next op, as any op's result does
 }

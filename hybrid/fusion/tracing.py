@@ -118,13 +118,10 @@ class _Traced(Tensor):
         operands = {"index": recording.counting(self.sizes), "seed": recording.seed(), "stream": str(recording.draws)}
         return _traced(recording, recording.pointwise("uniform", operands, torch.float32, torch.int64))
 
-    def apply_rule(self, op: str, **others: Any) -> "_Traced":
+    def apply_rule(self, op: str, dtype: torch.dtype | None = None, **others: Any) -> "_Traced":
+        """It is computed in our dtype, which is also the result's by default."""
         operands = {name: _held(each) for name, each in {"input": self, **others}.items()}
-        return _traced(self.recording, self.recording.pointwise(op, operands, self.dtype, self.dtype))
-
-    def unrounded(self, dtype: torch.dtype) -> "_Traced":
-        """As an op's result of that dtype, which keeps its extra digits for the next op."""
-        return _traced(self.recording, self.recording.pointwise("unrounded", {"input": self.symbol}, dtype, self.dtype))
+        return _traced(self.recording, self.recording.pointwise(op, operands, dtype or self.dtype, self.dtype))
 
     def become(self, result: "_Traced") -> "_Traced":
         if self.is_aliased:
