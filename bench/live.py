@@ -10,9 +10,9 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-import torch
 
 import hybrid
+from bench.contenders import profile_kernels
 from bench.report import Table, announced
 from hybrid.htm import AnomalyDetector
 
@@ -39,12 +39,9 @@ def measure(preset: str, series: int, seen: int, updates: int) -> tuple[dict[str
 
 
 def launches(update: Callable[[], object], by_name: bool) -> dict[str, object]:
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        update()
-        torch.cuda.synchronize()
-    kernels = [event for event in profile.key_averages() if event.device_time_total and "Memcpy" not in event.key]
-    each = {f"`{event.key}` ms": event.device_time_total / 1e3 for event in kernels if by_name}
-    return {"launches": sum(event.count for event in kernels), **dict(sorted(each.items()))}
+    kernels = [row for row in profile_kernels(update) if "Memcpy" not in row["kernel"]]
+    each = {f"{row['kernel']} ms": row["ms"] for row in kernels if by_name}
+    return {"launches": sum(row["calls"] for row in kernels), **dict(sorted(each.items()))}
 
 
 def run() -> list[Table]:
