@@ -26,6 +26,16 @@ class Owner(Builder, Protocol):
     def otherwise(self) -> AbstractContextManager[None]: ...
 
 
+class Beyond(NamedTuple):
+    """An index plus a constant, which the instruction holds: those with one `base` share an address. Not checked."""
+
+    base: Value
+    elements: int
+
+    def after(self, start: Value) -> "Beyond":
+        return Beyond(start + self.base, self.elements)
+
+
 class Access(NamedTuple):
     """The detail of a load or a store. In a descriptor that was pickled by the first release, it is a plain tuple."""
 
@@ -55,31 +65,43 @@ class Binding:
 
     def load(self, index: Any, count: int) -> list[Value]:
         """`count` neighbours, in accesses of up to 16 bytes. Their address must be aligned to that size."""
+        if type(index) is Beyond:
+            return self._load(index, count)
         index, descriptor = self._index("load", index, count), self.descriptor
         if not self._is_checked:
-            return self._load(index, count)
+            return self._load(Beyond(index, 0), count)
         found = [descriptor.variable(False, widened(self.dtype)) for _ in range(count)]
 
         def read() -> None:
-            for variable, value in zip(found, self._load(index, count), strict=True):
+            for variable, value in zip(found, self._load(Beyond(index, 0), count), strict=True):
                 variable.set(value)
 
         self._if_in_bounds(index, count, read)
         return [*found]
 
     def store(self, index: Any, values: Sequence[Any]) -> None:
-        index = self._index("store", index, len(values))
+        place = index if type(index) is Beyond else Beyond(self._index("store", index, len(values)), 0)
         if self.space == "read_only":
             raise EmitError(f"store: {self.name} is read-only")
         typed = [self.descriptor.operand(f"store to {self.name}", value, widened(self.dtype)) for value in values]
         if self._is_checked:
-            self._if_in_bounds(index, len(typed), lambda: self._store(index, typed))
+            self._if_in_bounds(place.base, len(typed), lambda: self._store(place, typed))
         else:
-            self._store(index, typed)
+            self._store(place, typed)
 
     def prefetch(self, index: Any) -> None:
         """Asks for an element of a global array to be brought into L2."""
-        self.descriptor.add(Step("prefetch", (), (self._index("prefetch", index, 1),), Access(self, "", 0)))
+        place = index if type(index) is Beyond else Beyond(self._index("prefetch", index, 1), 0)
+        self.descriptor.add(Step("prefetch", (), (place.base,), self._access(place)))
+
+    def copy_later(self, target: Beyond, source: "Binding", start: Beyond, count: int) -> None:
+        """Starts a copy of whole vectors from a global array into this shared one."""
+        for vector in range(count * self.dtype.itemsize // VECTOR_BYTES):
+            accesses = self._access(target, vector), source._access(start, vector)
+            self.descriptor.add(Step("copy_later", (), (target.base, start.base), accesses))
+
+    def _access(self, place: Beyond, vector: int = 0, suffix: str = "") -> Access:
+        return Access(self, suffix, place.elements * self.dtype.itemsize + vector * VECTOR_BYTES)
 
     @property
     def _is_checked(self) -> bool:
@@ -115,14 +137,14 @@ class Binding:
         size = min(4, count * self.dtype.itemsize)
         return torch.uint32, f"u{8 * size}", size // self.dtype.itemsize
 
-    def _accesses(self, op: str, index: Value, words: list[Value], suffix: str) -> None:
-        at_once = VECTOR_BYTES // words[0].dtype.itemsize
+    def _accesses(self, op: str, place: Beyond, words: list[Value], suffix: str) -> None:
+        at_once, index = VECTOR_BYTES // words[0].dtype.itemsize, place.base
         for first in range(0, len(words), at_once):
-            part, detail = tuple(words[first : first + at_once]), Access(self, suffix, first // at_once * VECTOR_BYTES)
+            part, detail = tuple(words[first : first + at_once]), self._access(place, first // at_once, suffix)
             step = Step(op, part, (index,), detail) if op == "load" else Step(op, (), (index, *part), detail)
             self.descriptor.add(step)
 
-    def _load(self, index: Value, count: int) -> list[Value]:
+    def _load(self, index: Beyond, count: int) -> list[Value]:
         dtype, suffix, each = self._words(count)
         words = [self.descriptor.new_value(dtype) for _ in range(count // each)]
         self._accesses("load", index, words, suffix)
@@ -130,7 +152,7 @@ class Binding:
             return words
         return [unpack(word, self.dtype, place) for word in words for place in range(each)]
 
-    def _store(self, index: Value, values: list[Value]) -> None:
+    def _store(self, index: Beyond, values: list[Value]) -> None:
         dtype, suffix, each = self._words(len(values))
         if dtype != self.dtype:
             values = [pack(values[first : first + each], self.dtype) for first in range(0, len(values), each)]

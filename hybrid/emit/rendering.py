@@ -59,6 +59,8 @@ def _live(steps: list[Step], used: set[object]) -> list[Step]:
         used.update(step.operands)
         if step.op in ("load", "store", "prefetch", "record"):
             used.add(step.detail if step.op == "record" else Access(*step.detail).binding)
+        elif step.op == "copy_later":
+            used.update(access.binding for access in step.detail)
         kept.append(step)
     return kept[::-1]
 
@@ -191,6 +193,17 @@ class _Entry:
 
     def _prefetch(self, step: Step) -> None:
         self.write("prefetch.global.L2", self._access(step, ())[1], note=Access(*step.detail).binding.name)
+
+    def _copy_later(self, step: Step) -> None:
+        pairs = zip(step.operands, step.detail, strict=True)
+        addresses = [self._access(Step(step.op, (), (index,), access), ())[1] for index, access in pairs]
+        self.write("cp.async.cg.shared.global", *addresses, 16, note=step.detail[1].binding.name)
+
+    def _close_copies(self, step: Step) -> None:
+        self.write("cp.async.commit_group")
+
+    def _await_copies(self, step: Step) -> None:
+        self.write("cp.async.wait_group", step.detail)
 
     def _record(self, step: Step) -> None:  # the largest record wins, whatever the threads' order
         self.write("red.global.max.u64", f"[{self.registers[step.detail]}]", self.of(step.operands[0]))

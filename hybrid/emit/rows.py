@@ -16,6 +16,7 @@ from hybrid.emit import loading, partials
 from hybrid.emit.bindings import VECTOR_BYTES, Binding
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.loading import coordinates, is_aligned, offset
+from hybrid.emit.staging import Stages
 from hybrid.emit.teams import WARP, Row, Span, Team
 from hybrid.emit.values import Value, fused_sum
 from hybrid.runtime.strides import (
@@ -42,9 +43,13 @@ WIDEST = 32 * MOST_THREADS  # of a row that is reduced
 TILE = 2048  # of a row that is not, and so can be cut
 AHEAD_BYTES = 4 << 20  # a team with one row asks for the row that far on to be brought into L2
 MOST_ROWS = 256  # that a team adds up: a longer chain of additions would lose accuracy
+# Beyond this many elements of repeated rows in a thread, too few warps fit to hide their loads. Each then takes a
+# short run of rows, and keeps two on their way.
+MOST_REPEATED, SHORT_RUN = 64, 8
+STAGED_BYTES = 32 << 10  # of a block's shared memory
 
-# From a getter of each input's row, the scalars and the team, to the outputs' rows.
-Formula = Callable[[list[Callable[[], Row]], list[Value], Team], Sequence[Row]]
+# From the inputs' rows, the scalars and the team, to the outputs' rows.
+Formula = Callable[[list[Row], list[Value], Team], Sequence[Row]]
 
 
 class Field(NamedTuple):
@@ -60,6 +65,10 @@ class Array(NamedTuple):
     span: int | None  # None for one value a row
     access: str  # along the row: "vector", "strided", or "index" for the offset itself
     role: str  # of an input "fresh" in each row or "repeated"; of an output "whole", "partial" or "accumulated"
+
+    @property
+    def is_streamed(self) -> bool:
+        return self.role == "fresh" and self.access == "vector" and self.span is not None
 
 
 class Form(NamedTuple):
@@ -83,8 +92,25 @@ class Form(NamedTuple):
         return self.team if self.team > WARP else SMALL_BLOCK
 
     @property
-    def loops(self) -> bool:
+    def accumulates(self) -> bool:
         return any(array.role == "accumulated" for array in self.outputs)
+
+    @property
+    def loops(self) -> bool:
+        repeated = sum(self._held(array) for array in self.inputs if array.role == "repeated")
+        return self.accumulates or (self.team == WARP and repeated > MOST_REPEATED)
+
+    @property
+    def stages(self) -> int:
+        """How many rows are on their way to shared memory. With none, a later row is only brought into L2."""
+        streamed = [array for array in self.inputs if array.is_streamed]
+        if not self.loops or not streamed or any(self.lanes * each.dtype.itemsize % VECTOR_BYTES for each in streamed):
+            return 0
+        one_row = self.threads * sum(self._held(array) * array.dtype.itemsize for array in streamed)
+        return min(1 if self.accumulates else 2, STAGED_BYTES // one_row)
+
+    def _held(self, array: Array) -> int:
+        return 0 if array.span is None else self.spans[array.span].chunks * self.lanes
 
 
 class Job(NamedTuple):
@@ -107,7 +133,7 @@ class Job(NamedTuple):
         each = teams  # rows for a block
         if form.loops and self.outer:
             parts = max(1, loading.resident_blocks(describe, form, like, form.threads) // (self.outer * self.tiles))
-            each *= min(MOST_ROWS, max(1, ceil_div(self.inner, parts * teams)))
+            each *= min(MOST_ROWS if form.accumulates else SHORT_RUN, max(1, ceil_div(self.inner, parts * teams)))
         parts, used = ceil_div(self.inner, each), min(teams, self.inner)
         kinds = "t" * (len(form.outputs) + len(form.inputs)) + "s" * len(form.scalars)
         ahead = teams if form.loops else min(self.inner, AHEAD_BYTES // max(1, self.row_bytes))
@@ -291,15 +317,27 @@ def describe(form: Form) -> Descriptor:
         for at, array in enumerate(form.outputs)
         if array.role == "accumulated"
     }
+    streamed = [place for place in inputs if place.array.is_streamed]
+    sources = [(place.binding, place.array.span or 0) for place in streamed]
+    if stages := Stages(team, form.threads, form.stages, sources) if form.stages else None:
+        for stage in range(form.stages):
+            stages.request(starts(streamed, first + team.number + stage * teams))
     with kernel.loop(first, end, teams) if form.loops else contextlib.nullcontext(first) as base:
         row = base + team.number
-        getters = [_getter(team, place, start) for place, start in zip(inputs, starts(inputs, row), strict=True)]
+        staged = iter(stages.oldest() if stages else ())
+        given = [
+            next(staged) if stages and place.array.is_streamed else _load(team, place, start)
+            for place, start in zip(inputs, starts(inputs, row), strict=True)
+        ]
         kernel.comment("a later row is on its way while this one is computed")
-        streamed = [place for place in inputs if place.array.role == "fresh" and place.array.access == "vector"]
-        for place, start in zip(streamed, starts(streamed, row + ahead, end if form.loops else rows), strict=True):
-            for column in team.read_columns(place.array.span):
-                place.binding.prefetch(start + column)
-        results = form.formula(getters, scalars, team)
+        if stages:
+            stages.request(starts(streamed, row + form.stages * teams))
+        else:
+            later = starts(streamed, row + ahead, end if form.loops else rows)
+            for (binding, span), start in zip(sources, later, strict=True):
+                for column in team.read_columns(span):
+                    binding.prefetch(column.after(start))
+        results = form.formula(given, scalars, team)
         with kernel.when(row < end):
             for at, (place, result, start) in enumerate(zip(outputs, results, starts(outputs, row), strict=True)):
                 values = [value.for_storing(place.array.dtype) for value in result.values]
@@ -310,18 +348,12 @@ def describe(form: Form) -> Descriptor:
                     _store(team, place, start, values)
         if form.loops:
             team.end_row()
+    if stages:
+        stages.drain()
     with kernel.when(team.number < used):
         for at, values in totals.items():  # type: ignore[assignment]
             _store(team, outputs[at], starts([outputs[at]], first)[0], values)
     return kernel
-
-
-def _getter(team: Team, place: _Place, start: Value) -> Callable[[], Row]:
-    """A repeated row is in the cache, so it is loaded at its first use, and takes no registers before."""
-    get = functools.cache(lambda: _load(team, place, start))
-    if place.array.role == "fresh":
-        get()
-    return get
 
 
 def _load(team: Team, place: _Place, start: Value) -> Row:
@@ -332,9 +364,10 @@ def _load(team: Team, place: _Place, start: Value) -> Row:
     values: list[Value] = []
     for column in team.read_columns(array.span):
         if array.access == "vector":
-            values += binding.load(start + column, team.lanes)
+            values += binding.load(column.after(start), team.lanes)
         else:
-            values += [read(place.along.fma(column + lane, start)) for lane in range(team.lanes)]
+            lanes = range(column.elements, column.elements + team.lanes)
+            values += [read(place.along.fma(column.base + lane, start)) for lane in lanes]
     return Row(values, array.span)
 
 
@@ -348,7 +381,7 @@ def _store(team: Team, place: _Place, start: Value, values: Sequence[Value]) -> 
         part = values[chunk * team.lanes : (chunk + 1) * team.lanes]
         with contextlib.nullcontext() if exists is None else kernel.when(exists):
             if array.access == "vector":
-                binding.store(start + column, part)
+                binding.store(team.column(array.span, chunk).after(start), part)
             else:
                 for lane, value in enumerate(part):
                     binding[place.along.fma(column + lane, start)] = value

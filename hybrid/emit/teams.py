@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from hybrid.emit.bindings import Beyond
 from hybrid.emit.descriptor import Descriptor
 from hybrid.emit.values import Product, Value, fused_sum
 
@@ -70,10 +71,15 @@ class Team:
     def count(self, span: int | None) -> int:
         return 1 if span is None else len(self.chunks[span]) * self.lanes
 
-    def read_columns(self, span: int | None) -> list[Value]:
+    def column(self, span: int, chunk: int) -> Beyond:
+        return Beyond(self.chunks[span][0][0], chunk * self.size * self.lanes)
+
+    def read_columns(self, span: int) -> list[Beyond]:
         """Past the end a thread reads the start again, so that no load needs a branch."""
-        chunks = [] if span is None else self.chunks[span]
-        return [column if exists is None else exists.select(column, 0) for column, exists in chunks]
+        return [
+            self.column(span, chunk) if exists is None else Beyond(exists.select(column, 0), 0)
+            for chunk, (column, exists) in enumerate(self.chunks[span])
+        ]
 
     def within_thread(self, how: str, row: Row) -> Value:
         if row.span is None:

@@ -1,7 +1,7 @@
 """A trace as a formula for a kernel: some of its outputs, or their gradients."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,6 @@ from hybrid.fusion.rules import COMPARING, INNER_RULES, LOGICAL, RULES, Slopes
 from hybrid.fusion.scalars import Scalar, key_of
 
 _RULES = RULES | INNER_RULES
-
-Getter = Callable[[], Row]
 
 
 @dataclass(frozen=True)
@@ -55,30 +53,19 @@ class Formula:
         return [(each.name, torch.float64 if isinstance(each.example, float) else torch.int64) for each in self.scalars]
 
     def __call__(self, inputs: Any, scalars: list[Value], team: Team | None = None) -> list[Any]:
-        """On one element's values, or with a team on the getters of its rows."""
-        getters = inputs if team else [functools.partial(Row, [value], None) for value in inputs]
-        found = _Evaluation(self, getters, scalars, team, team.kernel if team else inputs[0].descriptor).results()
+        """On one element's values, or with a team on its rows."""
+        rows = inputs if team else [Row([value], None) for value in inputs]
+        found = _Evaluation(self, rows, scalars, team, team.kernel if team else inputs[0].descriptor).results()
         return found if team else [row.values[0] for row in found]
 
 
-class _Rows(dict[Node, Row]):
-    """Each node's row. That of an input is got at its first use."""
-
-    def __init__(self, getters: dict[Node, Getter]) -> None:
-        self._getters = getters
-
-    def __missing__(self, node: Node) -> Row:
-        return self.setdefault(node, _as(self._getters[node](), widened(node.dtype)))
-
-
 class _Evaluation:
-    def __init__(
-        self, formula: Formula, inputs: list[Getter], scalars: list[Value], team: Any, kernel: Builder
-    ) -> None:
+    def __init__(self, formula: Formula, inputs: list[Row], scalars: list[Value], team: Any, kernel: Builder) -> None:
         self.formula, self.team, self.kernel = formula, team, kernel
         self.scalars = {key_of(each): value for each, value in zip(formula.scalars, scalars, strict=True)}
         self.leaves = {min(node.sources): node for node in formula.nodes if node.op is None}
-        self.rows = _Rows(dict(zip(self.leaves.values(), inputs, strict=False)))
+        given = zip(self.leaves.values(), inputs, strict=False)
+        self.rows = {node: _as(row, widened(node.dtype)) for node, row in given}
         self.incoming = inputs[len(self.leaves) :]
         self.slopes: dict[Node, list[Slopes | None]] = {}
         self.gradients: dict[Node, list[Value]] = {}
@@ -92,7 +79,7 @@ class _Evaluation:
         if not formula.wanted:
             return [self.rows[node] for node in formula.outputs]
         for output, gradient in zip(formula.outputs, self.incoming, strict=True):
-            self._add(output, gradient())
+            self._add(output, gradient)
         for node in reversed(formula.nodes):
             if node.op is not None and not node.learners.isdisjoint(formula.wanted) and (found := self._gradient(node)):
                 (self._pointwise_back if node.reduction is None else self._reduction_back)(node, found)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import hybrid
-from hybrid.emit import rows
+from hybrid.emit import loading, rows
 from hybrid.ops.common import layouts
 from tests.accuracy import assert_accurate, widened
 from tests.fusion.common import kernels_made
@@ -121,6 +121,20 @@ def test_any_layout_and_number_of_rows(make, monkeypatch):
     for x in [*layouts(make, 19, 40), *widened(others)]:
         args = x, make(40)
         assert_close(with_gradients(fused, args), with_gradients(function, args), **CLOSE)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [(ada_ln, [(3, 333, 1152), (3, 2304)]), (lambda x, w: F.rms_norm(x, w.shape, w, 1e-6), [(301, 2056), (2056,)])],
+    ids=["a warp's runs", "a block's"],
+)
+def test_rows_that_pass_through_shared_memory(function, shapes, make, monkeypatch):
+    monkeypatch.setattr(loading, "resident_blocks", lambda *args: 7)
+    fused, args = hybrid.fuse(function), [make(*shape, dtype=torch.bfloat16) for shape in shapes]
+    assert "cp.async" in fused.ptx(*args, gradient=True) and ("cp.async" in fused.ptx(*args)) == (function is ada_ln)
+    found = with_gradients(fused, args), with_gradients(function, args), with_gradients(function, widened(args))
+    for triple in zip(*found, strict=True):
+        assert_accurate(*triple)
 
 
 @pytest.mark.parametrize("reduces", [False, True])
