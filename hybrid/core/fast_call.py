@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hybrid.core import choice as choices
-from hybrid.core import gradients, plain_call, recording, tracing
+from hybrid.core import gradients, plain_call, recording, replays, tracing
 from hybrid.core.declaration import Declaration
 from hybrid.core.plans import SIMPLE_TYPES, Plan, alignment_of, describe
 from hybrid.runtime import private
@@ -91,6 +91,7 @@ _SHORTCUT_CHECKS = {
     "same": " and a{0} is c{0}",
     "type": " and _type_of(a{0}) is c{0}",
     "number": " and _type_of(a{0}) is _type_of(c{0}) and a{0} == c{0}",
+    "sizes": " and _type_of(a{0}) is tuple and len(a{0}) == 1 and _type_of(a{0}[0]) is int and a{0} == c{0}",
     "equal": " and _describe_plain(a{0}) == c{0}",
 }
 
@@ -147,6 +148,12 @@ def _shortcut_maker(kinds: tuple[str, ...]) -> Callable[..., Callable[..., Any]]
     return execute(code, "shortcut", _scope())["make"]
 
 
+def _as_node(op: Declaration, plan: Plan, example: tuple[Any, ...]) -> Callable[..., Any]:
+    if op in replays.BACKWARD_CALLS:
+        return functools.partial(private.direct_apply(replays.RepeatedHybridOp), replays.Repeats(op, plan, example))
+    return functools.partial(private.direct_apply(gradients.HybridOp), op, plan)
+
+
 def _shortcut(
     op: Declaration, plan: Plan, args: tuple[Any, ...], choice: str, look_up: Callable[..., Any]
 ) -> Callable[..., Any]:
@@ -163,6 +170,8 @@ def _shortcut(
             checks.append(("same", value))  # Python has one object for each of these
         elif type(value) in (int, float, str) and value:
             checks.append(("number", value))
+        elif type(value) is tuple and [*map(type, value)] == [int]:
+            checks.append(("sizes", value))
         elif plain := _describe_plain(value):
             checks.append(("equal", plain))
         else:
@@ -173,8 +182,7 @@ def _shortcut(
         return look_up
     run, training = plan.run, plan.training or plan
     if gradient and (plan.training or not plan.transparent):
-        apply = private.direct_apply(gradients.HybridOp)
-        differentiate = training.run if training.transparent else functools.partial(apply, op, training)
+        differentiate = training.run if training.transparent else _as_node(op, training, args)
 
         def run(*args: Any) -> Any:
             return differentiate(*args) if torch.is_grad_enabled() else plan.run(*args)

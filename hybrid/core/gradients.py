@@ -76,9 +76,11 @@ def save(ctx: Any, op: Declaration, args: Sequence[Any], out: Any) -> None:
     ctx.save_for_backward(*tensors, *listed)
 
 
-def backward(ctx: Any, grads: Sequence[torch.Tensor], needed: Sequence[bool], choice: str) -> list[Any]:
+def backward(
+    ctx: Any, saved: Sequence[Any], grads: Sequence[torch.Tensor], needed: Sequence[bool], choice: str
+) -> list[Any]:
     """One gradient, or None, for each argument."""
-    op, args, positions, saved = ctx.op, ctx.args[:], ctx.positions, ctx.saved_tensors
+    op, args, positions = ctx.op, ctx.args[:], ctx.positions
     if recording.open_records and not private.under_dispatch_mode():  # torch.compile traces this, and runs nothing
         recording.note_backward(op.name)
     for position, tensor in zip(positions, saved, strict=False):
@@ -134,4 +136,4 @@ class HybridOp(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[Any, ...]:
-        return None, None, *backward(ctx, grads, ctx.needs_input_grad[2:], ctx.choice)
+        return None, None, *backward(ctx, ctx.saved_tensors, grads, ctx.needs_input_grad[2:], ctx.choice)

@@ -153,7 +153,7 @@ def _save(name: str, ctx: Any, inputs: Sequence[Any], output: list[torch.Tensor]
 
 
 def _backward(ctx: Any, grads: list[torch.Tensor]) -> tuple[Any, ...]:
-    results = gradients.backward(ctx, grads, ctx.needed, ctx.choice)
+    results = gradients.backward(ctx, ctx.saved_tensors, grads, ctx.needed, ctx.choice)
     return [result for result, count in zip(results, ctx.tensor_counts, strict=True) for _ in range(count)], *ctx.others
 
 

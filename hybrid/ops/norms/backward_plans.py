@@ -1,6 +1,7 @@
 """How the kernels of backward_kernels.py cover a norm's rows, and their launches."""
 
 import itertools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -10,15 +11,9 @@ from torch import Tensor
 from hybrid.kernels import clusters, gpu, rows
 from hybrid.kernels.clusters import Chunk
 from hybrid.kernels.launch import Launch, prepare, with_most_stages
-from hybrid.kernels.rows import (
-    Budget,
-)
+from hybrid.kernels.rows import Budget
 from hybrid.ops.norms.backward_kernels import add_up_shares, chunk_moments, norm_backward, row_factors
-from hybrid.ops.norms.forward_kernels import (
-    as_rows,
-    row_shape,
-    with_copies,
-)
+from hybrid.ops.norms.forward_kernels import as_rows, row_shape, with_copies
 from hybrid.runtime.strides import Operand, accumulator, allocator, ceil_div, round_up
 
 BACKWARD = Budget(parts=4, widest=8192, chunk=2048, chunk_parts=4, fewest_warps=4, narrow_edges=True)
@@ -107,8 +102,7 @@ def plan_backward(
     new_dx = allocator(device, x.shape, x.dtype)
     new_dw, new_db = (allocator(device, x.shape[x.dim() - dims :], each) if each else type(None) for each in wanted)
 
-    def present(*results: Tensor | None) -> Any:
-        return tuple([result for result in results if result is not None]) if any(wanted) else results[0]
+    present = operator.itemgetter(0, *(at for at, dtype in enumerate(wanted, 1) if dtype))
 
     def plan(x: Tensor, grad: Tensor, extra: Tensor | None, weight: Tensor | None) -> Callable[..., Any]:
         inputs = {"x": x, "grad": grad, "extra": extra}
@@ -141,12 +135,12 @@ def plan_backward(
             )
             sweep(dx, weight_shares, bias_shares, x, grad, extra, weight)
             add_up(dw, db, weight_shares, bias_shares)
-            return present(dx, dw, db)
+            return present((dx, dw, db))
 
         return run
 
     if not x.numel():
         return lambda *tensors: present(
-            *(None if new is None else new.zero_() for new in (new_dx(), new_dw(), new_db()))
+            [None if new is None else new.zero_() for new in (new_dx(), new_dw(), new_db())]
         )
     return with_copies(plan, [x, grad, extra], [weight], dims)

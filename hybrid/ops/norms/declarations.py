@@ -10,6 +10,7 @@ from torch import Tensor
 
 from hybrid.core.growth import Growth
 from hybrid.core.op import FLOATS, define_op
+from hybrid.core.replays import BACKWARD_CALLS, OneCall
 from hybrid.core.samples import Make
 from hybrid.ops.common import autocast_widens, layouts
 from hybrid.runtime import private
@@ -154,47 +155,54 @@ def _plan_backward(
     return lambda grad, x, weight, extra, *options: run(x, grad, extra, weight)
 
 
-def _gradients(
-    grad: Tensor,
-    x: Tensor,
-    extra: Any,
-    shape: Shape,
-    weight: Any,
-    bias: Any,
-    eps: Any,
-    centred: bool,
-    by_weight: bool,
-    by_bias: bool = False,
-    offset: float = 0,
-) -> tuple[Any, ...]:
-    """By x, the weight and the bias; the last two only if asked for."""
-    dtypes = weight.dtype if by_weight else None, bias.dtype if by_bias else None
-    found = norm_backward(
-        grad, x, weight, extra, len(_sizes(shape)), _default_eps(eps, x.dtype), centred, *dtypes, offset
-    )
-    if not (by_weight or by_bias):
-        return found, None, None
-    return found[0], found[1] if by_weight else None, found[-1] if by_bias else None
+def _backward_call(
+    grad: Tensor, x: Tensor, extra: Any, shape: Shape, eps: Any, offset: float, vectors: Sequence[Any],
+    needed: Sequence[bool],
+) -> OneCall:  # fmt: skip
+    """`vectors` has the weight, and for layer_norm the bias. `needed` has a flag for each of those."""
+    dtypes = [vector.dtype if wanted else None for vector, wanted in zip(vectors, needed, strict=True)]
+    centred, positions = len(vectors) == 2, [0, *(at for at, dtype in enumerate(dtypes, 2) if dtype)]
+    options = len(_sizes(shape)), _default_eps(eps, x.dtype), centred, dtypes[0], dtypes[1] if centred else None
+    return OneCall(norm_backward, (grad, x, vectors[0], extra, *options, offset), positions)
 
 
-def _rms_backward(
+def _gradients(call: OneCall) -> list[Any]:
+    """One for each argument of rms_norm or layer_norm."""
+    found, gradients = norm_backward(*call.args), [None] * 5
+    for position, gradient in zip(call.positions, found if isinstance(found, tuple) else [found], strict=True):
+        gradients[position] = gradient
+    return gradients
+
+
+def _rms_call(
     grad: Tensor, result: None, input: Tensor, shape: Shape, weight: Vector, eps: Any, offset: float, *,
     needed: Sequence[bool],
-) -> Any:  # fmt: skip
-    _, _, by_weight, _, _ = needed
-    dx, dw, _ = _gradients(
-        grad, input, None, shape, weight, None, eps, centred=False, by_weight=by_weight, offset=offset
-    )
-    return dx, None, dw, None, None
+) -> OneCall:  # fmt: skip
+    return _backward_call(grad, input, None, shape, eps, offset, [weight], needed[2:3])
+
+
+def _layer_call(
+    grad: Tensor, result: None, input: Tensor, shape: Shape, weight: Vector, bias: Vector, eps: float, *,
+    needed: Sequence[bool],
+) -> OneCall:  # fmt: skip
+    return _backward_call(grad, input, None, shape, eps, 0, [weight, bias], needed[2:4])
+
+
+def _rms_backward(*args: Any, needed: Sequence[bool]) -> list[Any]:
+    return _gradients(_rms_call(*args, needed=needed))
+
+
+def _layer_backward(*args: Any, needed: Sequence[bool]) -> list[Any]:
+    return _gradients(_layer_call(*args, needed=needed))
 
 
 def _add_rms_backward(
     grads: Any, results: Any, x: Any, residual: Any, shape: Shape, weight: Vector, eps: Any, offset: float, *,
     needed: Sequence[bool],
 ) -> Any:  # fmt: skip
-    (for_normed, for_total), (_, total), (*_, by_weight, _, _) = grads, results, needed
-    dx, dw, _ = _gradients(
-        for_normed, total, for_total, shape, weight, None, eps, centred=False, by_weight=by_weight, offset=offset
+    (for_normed, for_total), (_, total) = grads, results
+    dx, _, dw, _, _ = _gradients(
+        _backward_call(for_normed, total, for_total, shape, eps, offset, [weight], needed[3:4])
     )
     return (
         dx if x.dtype == dx.dtype else dx.to(x.dtype),
@@ -204,24 +212,6 @@ def _add_rms_backward(
         None,
         None,
     )
-
-
-def _layer_backward(
-    grad: Tensor,
-    result: None,
-    input: Tensor,
-    shape: Shape,
-    weight: Vector,
-    bias: Vector,
-    eps: float,
-    *,
-    needed: Sequence[bool],
-) -> Any:
-    _, _, by_weight, by_bias, _ = needed
-    dx, dw, db = _gradients(
-        grad, input, None, shape, weight, bias, eps, centred=True, by_weight=by_weight, by_bias=by_bias
-    )
-    return dx, None, dw, db, None
 
 
 def _check(function: Callable[..., Tensor], input: Tensor, shape: Shape, *rest: Any) -> None:
@@ -284,6 +274,7 @@ layer_norm = define_op(
     samples=lambda make: _samples(make, 2),
     bench=lambda make, size: (make.rows(size), (4096,), make(4096), make(4096)),
 )
+BACKWARD_CALLS.update({rms_norm: _rms_call, layer_norm: _layer_call})
 
 
 def _plan(
