@@ -26,10 +26,10 @@ THRESHOLDS = {
     "product": Threshold(_LEAST_MATRIX, _from(128), terms=2**31),
     # A copy to out=, or an activation, moves 8 more bytes for each result. At k = 512 that is a quarter of the gain.
     "product and a pass": Threshold(_LEAST_MATRIX, _from(512), terms=2**31),
-    # kernels.md has a gain with backward at all these widths.
-    "softmax": Threshold(_HIDES_THE_HOST, range(256, 262144 + 1)),
-    # kernels.md. A wider row leaves the registers, and gains less.
-    "norm": Threshold(_HIDES_THE_HOST, range(256, 32768 + 1)),
+    # kernels.md has a gain with backward at all these widths. torch's forward pass is quick, so it takes more bytes.
+    "softmax": Threshold(2 * _HIDES_THE_HOST, range(256, 262144 + 1)),
+    # kernels.md. A wider row leaves the registers, and gains less. With its statistics, a call costs the host 55 us.
+    "norm": Threshold(4 * _HIDES_THE_HOST, range(256, 32768 + 1)),
     # ops.md: over any dims. torch launches several kernels, so the host gains too; the floor spares a
     # program of small tensors the time to compile and plan.
     "logsumexp": Threshold(4 << 20, _from(2)),

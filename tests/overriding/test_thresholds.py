@@ -24,11 +24,12 @@ class Planned(Exception):
         (lambda x: x @ x, (1536, 1536), "gemm"),
         (lambda x: torch.mm(x, x.t(), out=x.new_empty(1536, 1536)), (1536, 1536), "gemm"),
         (lambda x: x @ x, (64, 64), None),
-        (lambda x: x.softmax(1), (8192, 1024), "softmax"),
-        (lambda x: x.softmax(1), (64, 1024), None),
-        (lambda x: x.log_softmax(1), (MIB, 32), None),
-        (lambda x: F.layer_norm(x, [1024]), (8192, 1024), "layer_norm"),
-        (lambda x: F.layer_norm(x, [65536]), (128, 65536), None),
+        (lambda x: x.softmax(1), (16384, 1024), "softmax"),
+        (lambda x: x.softmax(1), (8192, 1024), None),
+        (lambda x: x.log_softmax(1), (2 * MIB, 32), None),
+        (lambda x: F.layer_norm(x, [1024]), (32768, 1024), "layer_norm"),
+        (lambda x: F.layer_norm(x, [1024]), (8192, 1024), None),
+        (lambda x: F.layer_norm(x, [65536]), (512, 65536), None),
         (lambda x: x.logsumexp(0), (1024, 1024), "logsumexp"),
         (lambda x: x.sum(1), (4 * MIB, 8), "sum"),
         (lambda x: x.sum(1), (8192, 1024), None),
@@ -71,10 +72,10 @@ def with_gradient(function, x, grad):
 @pytest.mark.parametrize(
     ("call", "shape", "op"),
     [
-        (lambda x: x.softmax(-1), (16, 1024, 1024), "softmax"),
-        (lambda x: x.log_softmax(-1), (16, 1024, 1024), "log_softmax"),
-        (lambda x: F.layer_norm(x, [1024]), (16, 1024, 1024), "layer_norm"),
-        (lambda x: F.rms_norm(x, [5001]), (4096, 5001), "rms_norm"),
+        (lambda x: x.softmax(-1), (32, 1024, 1024), "softmax"),
+        (lambda x: x.log_softmax(-1), (32, 1024, 1024), "log_softmax"),
+        (lambda x: F.layer_norm(x, [1024]), (64, 1024, 1024), "layer_norm"),
+        (lambda x: F.rms_norm(x, [5001]), (16384, 5001), "rms_norm"),
         (lambda x: x.logsumexp(0), (4096, 1024), "logsumexp"),
         (lambda x: x.sum(1), (1 << 21, 8), "sum"),
         (lambda x: x.t().contiguous(), (4096, 4096), "copy_"),
@@ -94,7 +95,7 @@ def test_large_calls_are_ours_and_as_accurate(call, shape, op, dtype, device):
 
 @pytest.mark.gpu
 def test_half_to_float(device):
-    x, grad = torch.randn(2, 16384, 1024, device=device)
+    x, grad = torch.randn(2, 32768, 1024, device=device)
     call = lambda x: x.softmax(1, torch.promote_types(x.dtype, torch.float32))  # noqa: E731
     by_torch, exact = with_gradient(call, x.half(), grad), with_gradient(call, x.half().double(), grad)
     with hybrid.override_torch(), hybrid.record() as calls:
@@ -111,7 +112,7 @@ def products_are_ours():
 @pytest.mark.gpu
 def test_a_graph_replays_our_kernels(device):
     model = nn.Sequential(nn.Linear(1024, 1024), nn.LayerNorm(1024), nn.Softmax(1)).to(device)
-    x, graph, stream = torch.randn(8192, 1024, device=device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    x, graph, stream = torch.randn(32768, 1024, device=device), torch.cuda.CUDAGraph(), torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.no_grad():
         with hybrid.override_torch(), torch.cuda.stream(stream):
