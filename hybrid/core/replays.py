@@ -20,7 +20,7 @@ from hybrid.runtime import private
 from hybrid.runtime.generated import execute
 from hybrid.runtime.tensors import LOW_ADDRESS, tensor_obstacle
 
-PATIENCE = 64  # backward passes before the replay is written: it takes about that many to repay the writing
+PATIENCE = 64  # backward passes before the replay is written: a layout that seldom comes up would not repay that
 
 
 class OneCall(NamedTuple):

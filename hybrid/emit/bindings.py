@@ -27,7 +27,7 @@ class Owner(Builder, Protocol):
 
 
 class Beyond(NamedTuple):
-    """An index plus a constant, which the instruction holds: those with one `base` share an address. Not checked."""
+    """An index plus a constant that the instruction holds, for unchecked kernels. One `base` needs one address."""
 
     base: Value
     elements: int
@@ -65,22 +65,20 @@ class Binding:
 
     def load(self, index: Any, count: int) -> list[Value]:
         """`count` neighbours, in accesses of up to 16 bytes. Their address must be aligned to that size."""
-        if type(index) is Beyond:
-            return self._load(index, count)
-        index, descriptor = self._index("load", index, count), self.descriptor
+        place, descriptor = self._place("load", index, count), self.descriptor
         if not self._is_checked:
-            return self._load(Beyond(index, 0), count)
+            return self._load(place, count)
         found = [descriptor.variable(False, widened(self.dtype)) for _ in range(count)]
 
         def read() -> None:
-            for variable, value in zip(found, self._load(Beyond(index, 0), count), strict=True):
+            for variable, value in zip(found, self._load(place, count), strict=True):
                 variable.set(value)
 
-        self._if_in_bounds(index, count, read)
+        self._if_in_bounds(place.base, count, read)
         return [*found]
 
     def store(self, index: Any, values: Sequence[Any]) -> None:
-        place = index if type(index) is Beyond else Beyond(self._index("store", index, len(values)), 0)
+        place = self._place("store", index, len(values))
         if self.space == "read_only":
             raise EmitError(f"store: {self.name} is read-only")
         typed = [self.descriptor.operand(f"store to {self.name}", value, widened(self.dtype)) for value in values]
@@ -91,7 +89,7 @@ class Binding:
 
     def prefetch(self, index: Any) -> None:
         """Asks for an element of a global array to be brought into L2."""
-        place = index if type(index) is Beyond else Beyond(self._index("prefetch", index, 1), 0)
+        place = self._place("prefetch", index, 1)
         self.descriptor.add(Step("prefetch", (), (place.base,), self._access(place)))
 
     def copy_later(self, target: Beyond, source: "Binding", start: Beyond, count: int) -> None:
@@ -107,7 +105,9 @@ class Binding:
     def _is_checked(self) -> bool:
         return self.descriptor.error_word is not None and self.length is not None
 
-    def _index(self, op: str, index: Any, count: int) -> Value:
+    def _place(self, op: str, index: Any, count: int) -> Beyond:
+        if type(index) is Beyond:
+            return index
         if count not in (1, 2, 4, 8, 16):
             raise EmitError(f"{op} takes 1, 2, 4, 8 or 16 elements, not {count!r}")
         index = self.descriptor.operand(op, index, index.dtype if isinstance(index, Value) else torch.int64)
@@ -118,7 +118,7 @@ class Binding:
             and (first < 0 or (length is not None and first + count > length))
         ):
             raise EmitError(f"{op}: index {first} is out of bounds for {self.name}")
-        return index
+        return Beyond(index, 0)
 
     def _if_in_bounds(self, index: Value, count: int, access: Callable[[], None]) -> None:
         descriptor = self.descriptor

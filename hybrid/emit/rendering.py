@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
-from hybrid.emit.bindings import Access, Binding
+from hybrid.emit.bindings import VECTOR_BYTES, Access, Binding
 from hybrid.emit.descriptor import Descriptor, shared_bytes
 from hybrid.emit.types import FLOATS, REGISTERS, Register
 from hybrid.emit.values import EmitError, Step, Value
@@ -173,15 +173,19 @@ class _Entry:
     def _special(self, step: Step) -> None:
         self.write("mov.u32", self.of(step.results[0]), f"%{step.detail}.x")
 
-    def _access(self, step: Step, words: Sequence[Value]) -> tuple[str, str, str]:
-        """The instruction's modifiers, its address and its registers."""
-        (binding, suffix, offset), index = step.detail, step.operands[0]
+    def _address(self, index: Value, access: Access) -> str:
+        binding, _, offset = access
         multiply = "mad.wide" if index.dtype.itemsize == 4 else "mad.lo"
         operands = self.of(index, True), binding.dtype.itemsize, self.registers[binding]
         self.write(f"{multiply}.{REGISTERS[index.dtype].suffix}", at := self._new(REGISTERS[torch.uint64]), *operands)
+        return f"[{at}+{offset}]" if offset else f"[{at}]"
+
+    def _access(self, step: Step, words: Sequence[Value]) -> tuple[str, str, str]:
+        """The instruction's modifiers, its address and its registers."""
+        (binding, suffix, _), address = step.detail, self._address(step.operands[0], step.detail)
         registers = ", ".join(self.of(word, True) for word in words)
         vector, registers = (f".v{len(words)}", f"{{{registers}}}") if len(words) > 1 else ("", registers)
-        return f"{_SPACES[binding.space]}{vector}.{suffix}", f"[{at}+{offset}]" if offset else f"[{at}]", registers
+        return f"{_SPACES[binding.space]}{vector}.{suffix}", address, registers
 
     def _load(self, step: Step) -> None:
         modifiers, address, registers = self._access(step, step.results)
@@ -192,12 +196,11 @@ class _Entry:
         self.write(f"st.{modifiers}", address, registers, note=Access(*step.detail).binding.name)
 
     def _prefetch(self, step: Step) -> None:
-        self.write("prefetch.global.L2", self._access(step, ())[1], note=Access(*step.detail).binding.name)
+        self.write("prefetch.global.L2", self._address(step.operands[0], step.detail), note=step.detail.binding.name)
 
     def _copy_later(self, step: Step) -> None:
-        pairs = zip(step.operands, step.detail, strict=True)
-        addresses = [self._access(Step(step.op, (), (index,), access), ())[1] for index, access in pairs]
-        self.write("cp.async.cg.shared.global", *addresses, 16, note=step.detail[1].binding.name)
+        addresses = map(self._address, step.operands, step.detail)
+        self.write("cp.async.cg.shared.global", *addresses, VECTOR_BYTES, note=step.detail[1].binding.name)
 
     def _close_copies(self, step: Step) -> None:
         self.write("cp.async.commit_group")

@@ -55,13 +55,13 @@ class Formula:
     def __call__(self, inputs: Any, scalars: list[Value], team: Team | None = None) -> list[Any]:
         """On one element's values, or with a team on its rows."""
         rows = inputs if team else [Row([value], None) for value in inputs]
-        found = _Evaluation(self, rows, scalars, team, team.kernel if team else inputs[0].descriptor).results()
+        found = _Evaluation(self, rows, scalars, team).results()
         return found if team else [row.values[0] for row in found]
 
 
 class _Evaluation:
-    def __init__(self, formula: Formula, inputs: list[Row], scalars: list[Value], team: Any, kernel: Builder) -> None:
-        self.formula, self.team, self.kernel = formula, team, kernel
+    def __init__(self, formula: Formula, inputs: list[Row], scalars: list[Value], team: Any) -> None:
+        self.formula, self.team, self.kernel = formula, team, inputs[0].values[0].descriptor
         self.scalars = {key_of(each): value for each, value in zip(formula.scalars, scalars, strict=True)}
         self.leaves = {min(node.sources): node for node in formula.nodes if node.op is None}
         given = zip(self.leaves.values(), inputs, strict=False)
